@@ -68,6 +68,8 @@ def test_format_1_opens_whole():
         "source": [["/data/0.nii", "/data/1.nii"], ["/data/2.nii", ""]],
         "events": [["onset\tduration\n0\t1.5\n", ""], ["", ""]],
         "confounds": [["", ""], ["", ""]],
+        "confounds_removed": [[False] * 4] * 2,
+        "data_set": ["", ""],
         "voxel_mean": [[[4, 2, 7], [14, 12, 17]], [[24, 22, nan], [nan] * 3]],
         "voxel_std": [[[2, 1, 3], [2, 1, 3]], [[2, 1, nan], [nan] * 3]],
     }
@@ -91,7 +93,7 @@ def test_plain_xarray_reads_a_study(tmp_path, monkeypatch):
         plain = xr.open_zarr(store, consolidated=False)
         assert list(plain.data_vars) == ["bold"]
         assert plain.has_voxel.dtype == bool
-        for name in FIELDS:
+        for name in set(FIELDS) - ({"data_set", "confounds_removed"} if store == FIXTURE else set()):
             np.testing.assert_array_equal(plain[name].values, study[name].values, err_msg=name)
     part = {"subject": 1, "time": [4, 1], "voxel": slice(1990, 2999, 7)}
     np.testing.assert_array_equal(sharded.bold.isel(part), sharded.bold.compute().isel(part))

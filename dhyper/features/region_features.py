@@ -162,7 +162,8 @@ class RegionFeatures(StoredEstimator):
         cells, region = state["voxel_id"].values, state["voxel_region"].values
         resampling = Resampling(cohort, placements(cohort, standard, self.transforms_), cells, region)
         n, own = len(cohort.subjects), parameters["weighting"] == "own"
-        fields = {name: cohort.coords[name].values for name in ("subject", *_OF_ROWS)} | {
+        kept = [name for name in ("subject", "data_set", *_OF_ROWS) if name in cohort.coords]
+        fields = {name: cohort.coords[name].values for name in kept} | {
             "bold": self._features(cohort, resampling),
             "geometry": np.full(n, standard, object),
             "space_id": np.full(n, geometry.space_id(standard), object),

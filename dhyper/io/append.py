@@ -172,7 +172,7 @@ def _coordinates(parts: list[_Part], layout: Layout | None) -> dict[str, np.ndar
     blanks = {name: each.flat[0] for name, each in absent.items()} | dict.fromkeys(DERIVED_FIELDS, "")
     coordinates = {str(name): each.values for name, each in old.coords.items() if "subject" not in each.dims}
     for name, (dims, *_) in (FIELDS | DERIVED_FIELDS).items():
-        if dims[0] == "subject" and name in old.coords and name not in PER_SUBJECT:
+        if dims[0] == "subject" and name in old.coords and name not in (*PER_SUBJECT, "confounds_removed"):
             values = [part.study[name].values for part in parts]
             if dims[1:]:
                 places = parts[1].rows if dims[1] == "time" else parts[1].scans

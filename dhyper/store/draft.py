@@ -215,6 +215,7 @@ class Draft:
         self.scratch.remove()
         identity = {KIND_KEY: self._record[KIND_KEY], VERSION_KEY: FORMAT_VERSION}
         zarr.open_group(self.location.for_zarr, mode="r+").update_attributes(identity | attributes)
+        self._arrays = list(dict.fromkeys(self._arrays))
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self._record |= details | {"arrays": self._arrays, "dhyper": __version__, "created": now}
         self._write_record(complete=True)

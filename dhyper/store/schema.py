@@ -40,6 +40,9 @@ FIELDS = {
     "has_voxel": Field(("subject", "voxel"), "bool"),
     "voxel_id": Field(("subject", "voxel"), "int32"),
     "voxel_region": Field(("voxel",), "int32"),
+    # Format 1 has neither of these two, and `open_study` supplies what it can.
+    "data_set": Field(("subject",), "str", required=False),
+    "confounds_removed": Field(("subject", "time"), "bool", required=False),
     # What follows does not lie along `bold`'s dimensions, so a saved `bold` comes without it.
     "region": Field(("region",), "int32", required=False),
     "region_name": Field(("region",), "str", required=False),

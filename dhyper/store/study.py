@@ -56,6 +56,7 @@ def declare_study(
 
 def finish_study(draft: Draft, coordinates: Mapping[str, Any], made_by: Mapping[str, Any]) -> xr.Dataset:
     """Write the remaining fields, commit the store and open it. `made_by` says how it was made, as JSON."""
+    coordinates = _with_origins(coordinates, draft.earlier_array("confounds"))
     fields = _fields(coordinates)
     for name, (dims, dtype, _) in fields.items():
         if name != "bold" and name not in PER_SUBJECT:
@@ -69,11 +70,21 @@ def finish_study(draft: Draft, coordinates: Mapping[str, Any], made_by: Mapping[
 
 def unstored_study(fields: Mapping[str, Any], made_by: Mapping[str, Any]) -> xr.Dataset:
     """A study that has no store, from every field's values, lazy or not."""
-    variables = {}
+    fields, variables = _with_origins(fields, fields["confounds"]), {}
     for name, (dims, dtype, _) in _fields(fields).items():
         values = fields[name] if hasattr(fields[name], "astype") else np.asarray(fields[name])
         variables[name] = saveable(dims, _text(values) if dtype == "str" else values.astype(dtype), dtype)
     return _study(variables, {"made_by": json.dumps(made_by)})
+
+
+def _with_origins(fields: Mapping[str, Any], confounds: Any) -> dict[str, Any]:
+    """The fields with `data_set` and `confounds_removed`. `confounds` is (subject, scan) text."""
+    fields = {"data_set": np.full(len(fields["subject"]), "", object), **fields}
+    if "confounds_removed" not in fields:
+        by_scan = np.array([np.asarray(confounds[index]) != "" for index in range(confounds.shape[0])])
+        of_scan = np.asarray(fields["scan"])[:, None] == np.asarray(fields["run"])
+        fields["confounds_removed"] = by_scan @ of_scan
+    return fields
 
 
 def _fields(given: Mapping[str, Any]) -> dict[str, Field]:
@@ -103,6 +114,10 @@ def open_study(store: StoreLike | Location) -> xr.Dataset:
     if arrays["bold"].dtype.kind != "f":
         raise StoreError(f"{location} holds bold as {arrays['bold'].kind}. Save it as float32.")
     variables = {name: _variable(array) for name, array in arrays.items()}
+    if "confounds" in arrays and arrays["confounds"].ndim == 2 and arrays["run"].ndim:
+        for name, values in _with_origins(variables, arrays["confounds"]).items():
+            if name not in variables:
+                variables[name] = saveable(FIELDS[name].dims, values, FIELDS[name].dtype)
     if "subject" in arrays["has_voxel"].dims:
         for subject in range(arrays["has_voxel"].shape[0]):
             arrays["has_voxel"][subject]  # plain xarray would read a lost chunk of this mask as True
