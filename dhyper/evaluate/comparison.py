@@ -1,6 +1,6 @@
 """Several aligners on the same held-out rows, beside no alignment and a null."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +81,7 @@ class Comparison(NamedTuple):
         self, scratch: Location | None = None, watch: Callable[[Fold, Result], None] | None = None
     ) -> pd.DataFrame:
         """The scores of each method, fold and subject. `watch` is shown each fit but those of the null."""
-        tally = Tally(self.scorer, self.estimators)
+        tally = Tally(self.scorer, self.estimators, self.null_folds)
         tally.add_unaligned(self.study, self.folds)  # first, since it shows whether a user's metric works
         folds = self.folds + self.null_folds
         for result in cross_transform(self.estimators, self.study, [f.split for f in folds], scratch):
@@ -100,8 +100,8 @@ class Comparison(NamedTuple):
 class Tally:
     """One metric's scores of several methods, as they come in fold by fold."""
 
-    def __init__(self, scorer: Scorer, methods: Iterable[str]) -> None:
-        self.scorer = scorer
+    def __init__(self, scorer: Scorer, methods: Iterable[str], null_folds: Sequence[Fold] = ()) -> None:
+        self.scorer, self._null_folds = scorer, null_folds
         self.no_baseline: InputError | None = None  # why there is no score without alignment
         self._scores: dict[str, list[pd.DataFrame]] = {name: [] for name in (*methods, UNALIGNED)}
         self._nulls: list[pd.DataFrame] = []
