@@ -105,10 +105,12 @@ def test_two_runs_are_not_two_hemispheres(store, tmp_path):
 
 def test_runs_counted_from_zero(store):
     study = dhyper.from_arrays({"a": X}, store, run=np.repeat([0, 1, 2], 4))
-    with pytest.warns(DataWarning, match="takes the run named '0', and not the one named '1'"):
+    with pytest.raises(InputError, match="number of the run named '0', and another run is named '1'"):
         dhyper.select(study, runs=1)
-    with pytest.warns(DataWarning, match="Numbers are not names"):
+    with pytest.raises(InputError, match="ambiguous"):
         dhyper.censor(study, {"a": {1: [0]}})
+    with pytest.raises(InputError, match="one is named '0'"):
+        dhyper.select(study, runs=0)
     assert dhyper.select(study, runs="1").time.values.tolist() == [4, 5, 6, 7]
 
 

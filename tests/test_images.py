@@ -187,15 +187,11 @@ def test_stray_value_is_named(tmp_path, store, frames, value, first):
     assert not store.exists()
 
 
-def test_suspect_frames_and_files_warn(tmp_path, store):
+def test_frozen_frames_warn(tmp_path, store):
     values = series(0)
-    values[..., 6:], values[..., 2] = values[..., 6:7], 0
-    file = save(tmp_path / "x.nii", values)
-    with pytest.warns(dhyper.DataWarning) as caught:
-        dhyper.from_images({"a": file, "b": file}, store)
-    text = "\n".join(str(warning.message) for warning in caught)
-    for part in ("x.nii, frames 6 to 11", "blank in frame 2", "same data as run '1' of subject 'a'"):
-        assert part in text
+    values[..., 6:] = values[..., 6:7]
+    with pytest.warns(dhyper.DataWarning, match=r"x\.nii, frames 6 to 11"):
+        dhyper.from_images({"a": save(tmp_path / "x.nii", values)}, store)
 
 
 def test_refusals_leave_nothing(tmp_path, store):

@@ -8,15 +8,14 @@ import numpy as np
 import xarray as xr
 from array_api_compat import is_array_api_obj
 
-from dhyper.engine.blocks import Block, Stream, gather, stream
+from dhyper.engine.blocks import Block, gather, stream
 from dhyper.engine.graph import Graph, batches
-from dhyper.errors import InputError, listing, warn
-from dhyper.kernels.arrays import Array, floating, namespace, take, to_host
+from dhyper.errors import InputError, listing, warn, warn_some
+from dhyper.kernels.arrays import Array, floating, like, namespace, take, to_host
+from dhyper.kernels.frames import FAULTS, GOOD, LEAST_SAMPLED, evenly, frame_faults
 from dhyper.kernels.quality import Moments, digest, frozen_stretches, moments, row_ids, varies
 from dhyper.store.schema import NO_SCAN
 
-_HASHED_COLUMNS = 256
-_LEAST_HASHED = 16  # that vary
 _SPAN_VOXELS = 65536
 
 
@@ -28,6 +27,7 @@ class Survey(NamedTuple):
     row_id: np.ndarray
     mean: np.ndarray  # (run, voxel)
     std: np.ndarray
+    faults: np.ndarray  # of each row, as `frame_faults` gives them
 
 
 class _Part(NamedTuple):
@@ -89,68 +89,134 @@ def _checked(subject: str, array: Any) -> Array:
 
 
 def survey(
-    arrays: Mapping[str, Array], runs: Sequence[slice] = (slice(None),)
+    arrays: Mapping[str, Array], runs: Sequence[slice] = (slice(None),), *, measured: bool = True
 ) -> Iterator[tuple[str, Survey]]:
-    """Find each subject's absent rows and voxels. Refuses a stray NaN or infinity, and an empty subject."""
+    """Find each subject's absent rows and voxels. Refuses a stray NaN or infinity, and an empty subject.
+
+    If the rows are `measured`, and not features made from them, faulty frames are absent and warned of.
+    """
+    notes = []
+    for subjects in batches(list(arrays), 64):
+        surveys = _surveys({subject: arrays[subject] for subject in subjects}, runs, measured, {})
+        # A faulty frame has spoiled the moments, so those few subjects are read again without it.
+        faults = {subject: each.faults for subject, each in surveys.items() if each.faults.any()}
+        if faults:
+            surveys |= _surveys({subject: arrays[subject] for subject in faults}, runs, False, faults)
+        for subject, found in surveys.items():
+            if subject in faults:
+                notes.append(describe_faults(f"Subject {subject!r}", faults[subject], "row"))
+            yield subject, found._replace(faults=faults.get(subject, found.faults))
+    warn_some(notes, "faulty frames")
+
+
+def faulty_rows(arrays: Mapping[str, Array]) -> np.ndarray:
+    """Which (subject, time) rows `survey` would find faulty, from a sample of the columns. Warns of them."""
+    faults = []
     for subjects in batches(list(arrays), 64):
         graph = Graph()
-        results = [add_survey(graph, subject, stream(arrays[subject]), runs) for subject in subjects]
-        for subject, found in zip(subjects, graph.compute(results, "Checking the data"), strict=True):
-            if isinstance(found, int):
-                raise _stray(subject, arrays[subject], found, runs)
-            yield subject, _identified(arrays[subject], found)
+        results = [graph.add(_sampled_faults, stream(arrays[each]).blocks(graph)) for each in subjects]
+        faults += graph.compute(results, "Checking the data")
+    found = {subject: own for subject, own in zip(arrays, faults, strict=True) if own.any()}
+    warn_some(
+        [describe_faults(f"Subject {each!r}", own, "row") for each, own in found.items()], "faulty frames"
+    )
+    return np.array(faults) != GOOD
 
 
-def _evenly(n: int) -> np.ndarray:
-    return np.unique(np.linspace(0, n - 1, _HASHED_COLUMNS).astype(int))
+def describe_faults(whose: str, faults: np.ndarray, unit: str) -> str:
+    kinds = [
+        f"{text} in {unit} {listing(np.flatnonzero(faults == code))}"
+        for code, text in FAULTS.items()
+        if code in faults
+    ]
+    return (
+        f"{whose} is {', and '.join(kinds)}. Such a frame is no usable measurement, so it is marked absent."
+    )
 
 
-def _identified(array: Array, found: Survey) -> Survey:
-    """In an array that is mostly background, the hashed columns miss the data. Hash its voxels instead."""
+def _sampled_faults(blocks: list[Block]) -> np.ndarray:
+    sample = gather(blocks, evenly(blocks[-1].stop))
+    if np.count_nonzero(moments(sample).std) < LEAST_SAMPLED and sample.shape[1] < blocks[-1].stop:
+        varying = np.flatnonzero(np.concatenate([moments(block.load()).std for block in blocks]))
+        sample = gather(blocks, varying[evenly(varying.size)]) if varying.size else sample
+    return frame_faults(sample)
+
+
+def _surveys(
+    arrays: Mapping[str, Array], runs: Sequence[slice], find_faults: bool, faults: Mapping[str, np.ndarray]
+) -> dict[str, Survey]:
+    """One pass over some subjects, without the rows whose `faults` are known."""
+    graph, results = Graph(), []
+    for subject, array in arrays.items():
+        source, absent = stream(array), tuple(np.flatnonzero(faults.get(subject, [])).tolist())
+        hashed = tuple(evenly(source.n_voxels).tolist())
+        parts = [
+            graph.add(_survey_span, source.blocks(graph, span), tuple(runs), hashed, absent)
+            for span in source.spans(_SPAN_VOXELS)
+        ]
+        results.append(graph.add(_conclude, subject, parts, tuple(runs), find_faults))
+    surveys = {}
+    for subject, found in zip(arrays, graph.compute(results, "Checking the data"), strict=True):
+        if isinstance(found, int):
+            raise _stray(subject, arrays[subject], found, runs)
+        surveys[subject] = _identified(arrays[subject], found, runs, find_faults)
+    return surveys
+
+
+def _faults(sample: np.ndarray, runs: Sequence[slice], find_faults: bool) -> np.ndarray:
+    if not find_faults:
+        return np.zeros(len(sample), np.int8)
+    return np.concatenate([frame_faults(sample[run]) for run in runs])
+
+
+def _identified(array: Array, found: Survey, runs: Sequence[slice], find_faults: bool) -> Survey:
+    """In an array that is mostly background, the sampled columns miss the data. Sample its voxels instead."""
     voxels = np.flatnonzero(found.has_voxel)
-    if found.has_voxel[_evenly(found.has_voxel.size)].sum() >= min(_LEAST_HASHED, voxels.size):
+    if found.has_voxel[evenly(found.has_voxel.size)].sum() >= min(LEAST_SAMPLED, voxels.size):
         return found
     graph = Graph()
-    sample = graph.add(gather, stream(array).blocks(graph), voxels[_evenly(voxels.size)])
-    return found._replace(row_id=row_ids(graph.compute([sample], "Checking the data")[0]))
+    result = graph.add(gather, stream(array).blocks(graph), voxels[evenly(voxels.size)])
+    [sample] = graph.compute([result], "Checking the data")
+    return found._replace(row_id=row_ids(sample), faults=_faults(sample, runs, find_faults))
 
 
-def add_survey(graph: Graph, subject: str, source: Stream, runs: Sequence[slice]) -> Any:
-    """A reference to the subject's Survey, or to the first column with a stray value."""
-    hashed = _evenly(source.n_voxels)
-    parts = [
-        graph.add(_survey_span, source.blocks(graph, span), tuple(runs), tuple(hashed.tolist()))
-        for span in source.spans(_SPAN_VOXELS)
-    ]
-    return graph.add(_conclude, subject, parts, tuple(runs))
-
-
-def _survey_span(blocks: list[Block], runs: tuple[slice, ...], hashed: tuple[int, ...]) -> list[_Part]:
+def _survey_span(
+    blocks: list[Block], runs: tuple[slice, ...], hashed: tuple[int, ...], absent: tuple[int, ...]
+) -> list[_Part]:
     parts = []
     for block in blocks:
         x = floating(block.load())
         xp = namespace(x)
+        columns = np.array([column for column in hashed if block.start <= column < block.stop], int)
+        sample = to_host(take(x, columns - block.start, 1))
+        if absent:
+            faulty = np.isin(np.arange(x.shape[0]), absent)[:, None]
+            x = xp.where(like(faulty, x, cast=False), like(np.nan, x), x)
         by_run = [moments(x[run, :]) for run in runs]
         has_time = np.ones(x.shape[0], bool)
         if (sum(run.n for run in by_run) < x.shape[0]).any():
             has_time = ~to_host(xp.all(xp.isnan(x), axis=1))
             infinite = to_host(xp.any(xp.isinf(x), axis=0))
             by_run = [run._replace(n=np.where(infinite, -1, run.n)) for run in by_run]
-        columns = np.array([column for column in hashed if block.start <= column < block.stop], int)
-        parts.append(_Part(by_run, has_time, to_host(take(x, columns - block.start, 1))))
+        parts.append(_Part(by_run, has_time, sample))
     return parts
 
 
-def _conclude(subject: str, spans: list[list[_Part]], runs: tuple[slice, ...]) -> Survey | int:
+def _conclude(
+    subject: str, spans: list[list[_Part]], runs: tuple[slice, ...], find_faults: bool
+) -> Survey | int:
+    """The subject's Survey, or the first column with a stray value."""
     parts = [part for span in spans for part in span]
     has_time = np.any([part.has_time for part in parts], axis=0)
     n, mean, std = np.concatenate([np.array(part.runs) for part in parts], axis=-1).swapaxes(0, 1)
     n_rows = np.array([has_time[run].sum() for run in runs])
-    if (stray := ((n != 0) & (n != n_rows[:, None])).any(axis=0)).any():
+    sample = np.concatenate([part.sample for part in parts], axis=1)
+    faults = _faults(sample, runs, find_faults)
+    # A blank frame also fills the voxels that are otherwise NaN, so strays are judged once it is out.
+    if (stray := ((n != 0) & (n != n_rows[:, None])).any(axis=0)).any() and not faults.any():
         return int(stray.argmax())
     has_voxel = usable_voxels(subject, n_rows, Moments(n, mean, std))
-    ids = row_ids(np.concatenate([part.sample for part in parts], axis=1))
-    return Survey(has_time, has_voxel, ids, mean, std)
+    return Survey(has_time, has_voxel, row_ids(sample), mean, std, faults)
 
 
 def usable_voxels(subject: str, n_rows: np.ndarray, by_run: Moments) -> np.ndarray:

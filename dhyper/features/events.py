@@ -1,6 +1,5 @@
 """A run's events as numbers, with a note on each that is not taken as it stands."""
 
-import io
 import re
 from typing import Any
 
@@ -8,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from dhyper.errors import InputError, listing
-from dhyper.io.events import read_events
+from dhyper.io.events import read_events, trial_types
+from dhyper.io.events import stored_table as stored_table
 from dhyper.io.scan import existing_file, is_path
 from dhyper.io.tables import MISSING, read_table
 
-UNNAMED = "event"  # the condition of a table without `trial_type`
 RESPONSE_SECONDS = 32.0  # the length of nilearn's response functions
 
 
@@ -22,25 +21,21 @@ def is_events(table: Any) -> bool:
     return is_path(table)
 
 
-def as_stored(events: Any, what: str) -> str:
+def as_stored(events: Any, what: str, condition_column: str | bool | None = None) -> str:
     """A file or a data frame as the text that a study keeps."""
     if not is_path(events) and not isinstance(events, pd.DataFrame):
         raise InputError(f"{what} must be a data frame or the path of a table, not {type(events).__name__}.")
-    return read_events(existing_file(events) if is_path(events) else events, what, np.inf)[0]
-
-
-def stored_table(text: str) -> pd.DataFrame:
-    return pd.read_csv(io.StringIO(text), sep="\t", dtype=str, keep_default_na=False)
+    source = existing_file(events) if is_path(events) else events
+    return read_events(source, what, np.inf, condition_column)[0]
 
 
 def parse_events(text: str, frame_times: np.ndarray, place: str, notes: list[str]) -> pd.DataFrame:
     """The events that can show in these frames, by onset: `onset`, `duration`, `modulation`, `trial_type`."""
     table = read_table(stored_table(text), f"The events table{place}")
-    kind, strength = table.find("trial_type"), table.find("modulation")
+    strength = table.find("modulation")
     events = pd.DataFrame({name: table.numbers(table.require(name)) for name in ("onset", "duration")})
     events["modulation"] = 1.0 if strength is None else table.numbers(strength)
-    names = [UNNAMED if kind is None else row[kind].strip() for row in table.rows]
-    events["trial_type"] = np.array(names, object)
+    events["trial_type"] = np.array(trial_types(table, f"the events table{place}"), object)
     if (lacking := events["modulation"].isna()).any():
         raise InputError(f"{table.name} has no modulation in {table.places[lacking.argmax()]}. Fill it in.")
 

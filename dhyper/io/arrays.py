@@ -18,10 +18,12 @@ from dhyper.errors import InputError, check_choice, listing, noting_warnings
 from dhyper.io import writer
 from dhyper.io.layout import Layout, count_regions, region_ids
 from dhyper.io.options import as_text, per_subject, run_t_r
+from dhyper.io.repeats import check_distinct_scans
 from dhyper.io.timeline import Timeline
 from dhyper.kernels.arrays import Array, floating, take, to_host
 from dhyper.store import geometry
 from dhyper.store.draft import Draft, check_space
+from dhyper.store.labels import check_spellings, label_texts
 from dhyper.store.location import StoreLike
 from dhyper.store.schema import PADDING
 from dhyper.store.study import declare_study, finish_study
@@ -44,7 +46,8 @@ def from_arrays(
     """Write arrays as a study, and open it.
 
     data
-        {subject: (time, voxel) NumPy, memmap or Dask array}. Rows and columns that are all NaN are absent.
+        {subject: (time, voxel) NumPy, memmap or Dask array}. Rows and columns that are all NaN are absent,
+        and so are frames that cannot be measurements, such as blank ones.
     run
         Each row's run, as a number or a name. By default there is one run.
     label
@@ -61,10 +64,13 @@ def from_arrays(
     subjects, shapes = list(arrays), [array.shape for array in arrays.values()]
     timeline = _timeline(subjects, shapes[0], run, t_r)
     if label is not None:
-        for index, labels in enumerate(per_subject("label", label, subjects)):
-            if labels is not None:
+        labels = {}
+        for index, own in enumerate(per_subject("label", label, subjects)):
+            if own is not None:
                 what = f"label of subject {subjects[index]!r}"
-                timeline.coordinates["label"][index] = _texts(_vector(what, labels, shapes[index], 0))
+                labels[what] = label_texts(_vector(what, own, shapes[index], 0), what)
+                timeline.coordinates["label"][index] = labels[what]
+        check_spellings(labels)
     regions, names = _regions(subjects, shapes, region)
     layout = Layout.fitting(map(count_regions, regions))
     sizes = (len(subjects), timeline.n_times, sum(layout.widths), len(timeline.runs))
@@ -74,6 +80,7 @@ def from_arrays(
     with _near(list(arrays.values())), draft:
         writer.check_writer_memory(*sizes[1:3])
         usable = list(_survey(arrays, timeline, standardize))
+        check_distinct_scans(timeline.coordinates)
         stored = declare_study(draft, *sizes)
         runs = tuple(map(writer.Run, timeline.runs))
         for group in batches(range(len(subjects)), 64):
@@ -166,7 +173,7 @@ def _regions(
 def _survey(arrays: Mapping[str, Array], timeline: Timeline, standardize: bool) -> Iterator[np.ndarray]:
     """Fill the timeline, and give each subject's usable columns as bits."""
     for index, (subject, found) in enumerate(survey(arrays, timeline.runs)):
-        warn_frozen(subject, found.row_id)
+        warn_frozen(subject, found.row_id * found.has_time)
         for number, rows in enumerate(timeline.runs):
             if standardize:
                 writer.check_standardizable(subject, timeline.names[number], found.has_time[rows].sum())

@@ -17,7 +17,7 @@ from dask.tokenize import tokenize
 from dhyper._version import __version__
 from dhyper.engine.graph import Graph, call
 from dhyper.engine.memory import check_task_memory
-from dhyper.engine.survey import usable_voxels, warn_frozen
+from dhyper.engine.survey import describe_faults, usable_voxels, warn_frozen
 from dhyper.errors import InputError, StoreError, listing, warn, warn_some
 from dhyper.io import checkpoints, writer
 from dhyper.io.confounds import check_leaves_data, confound_basis, leaves_data, read_confounds
@@ -25,6 +25,7 @@ from dhyper.io.events import read_events
 from dhyper.io.layout import Layout, count_regions
 from dhyper.io.like import Pattern
 from dhyper.io.masks import choose_voxels
+from dhyper.io.repeats import check_distinct_scans
 from dhyper.io.scan import Scan
 from dhyper.io.spool import BATCH_BYTES, Found, Spool, spool_scan
 from dhyper.io.surfaces import place_keys, placed_coordinates
@@ -130,8 +131,9 @@ def ingest(
             left, graph.compute(results, "Writing the study") if left else [], strict=True
         ):
             found[index] = rows
-        for index, person in enumerate(people):
-            _note_rows(timeline, index, person, found[index])
+        notes = [_note_rows(timeline, index, person, found[index]) for index, person in enumerate(people)]
+        check_distinct_scans(timeline.coordinates)
+        warn_some([note for own in notes for note in own], "faulty frames")
         grids = like.geometry if like else [person.geometry for person in people]
         spaces = {"geometry": grids, "space_id": [space_id(grid) for grid in grids]}
         return finish_study(draft, timeline.coordinates | columns | spaces, made_by)
@@ -281,7 +283,7 @@ def _add_person(
     work: Location,
     standardize: bool,
 ) -> Any:
-    """Add both stages for one subject. The result is its scans' row ids, and then their present rows."""
+    """Add both stages for one subject. The result is each scan's row ids, present rows and faults, in turn."""
     bold = stored["bold"]
     spools = tuple(
         Spool.plan(_spool_file(work, index, entry), entry.n_rows, bold.shape[2], bold.chunks[2])
@@ -331,7 +333,7 @@ def _reader(spools: tuple[Spool, ...], starts: tuple[int, ...], n_times: int) ->
 
 
 def _rows(found: list[Found]) -> list[np.ndarray]:
-    return [scan.row_id for scan in found] + [scan.has_time for scan in found]
+    return [each for scan in found for each in (scan.row_id, scan.has_time, scan.faults)]
 
 
 def _mark_done(_: None, rows: list[np.ndarray], file: Location) -> list[np.ndarray]:
@@ -339,9 +341,12 @@ def _mark_done(_: None, rows: list[np.ndarray], file: Location) -> list[np.ndarr
     return rows
 
 
-def _note_rows(timeline: Timeline, index: int, person: Person, found: Any) -> None:
-    n_scans = len(person.entries)
-    for entry, row_id, has_time in zip(person.entries, found[:n_scans], found[n_scans:], strict=True):
+def _note_rows(timeline: Timeline, index: int, person: Person, found: Any) -> list[str]:
+    """Put a subject's scans on the timeline, and describe their faulty frames."""
+    notes = []
+    for entry, row_id, has_time, faults in zip(
+        person.entries, found[::3], found[1::3], found[2::3], strict=True
+    ):
         source, start = entry.scan.source, entry.start
         timeline.add(
             index, entry.run, row_id, has_time, start=start, first_time=entry.first_time, source=source
@@ -350,8 +355,10 @@ def _note_rows(timeline: Timeline, index: int, person: Person, found: Any) -> No
         warn_frozen(person.id, np.where(kept, row_id, NO_ROW_ID), f"{source}, frames")
         if not has_time.any() and len(entry.censored) < entry.n_rows:
             warn(f"{source} is all NaN inside the mask, so subject {person.id!r} lacks that run.")
-        if entry.scan.n_cells > 1 and (blank := np.flatnonzero(kept & (row_id == NO_ROW_ID))).size:
-            warn(f"{source} is blank in frame {listing(blank)}. Fill a missing frame with NaN instead.")
+        if faults.any():
+            whose = f"{source}, of subject {person.id!r},"
+            notes.append(describe_faults(whose, np.pad(faults, (start, 0)), "frame"))
+    return notes
 
 
 def _warn_of_regions(people: Sequence[Person], prepared: list[_Prepared], names: Mapping[int, str]) -> None:

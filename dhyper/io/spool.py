@@ -5,6 +5,7 @@ second stage reads a chunk with one seek per batch. Each tile has a checksum, si
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from dhyper.engine.survey import stray_error
 from dhyper.errors import StoreError
 from dhyper.io import checkpoints
 from dhyper.io.scan import Scan
+from dhyper.kernels.frames import LEAST_SAMPLED, evenly, frame_faults
 from dhyper.kernels.quality import Moments, moments, row_ids
 from dhyper.store.location import Location
 from dhyper.store.schema import PADDING
@@ -58,6 +60,7 @@ class Found(NamedTuple):
 
     row_id: np.ndarray
     has_time: np.ndarray
+    faults: np.ndarray  # as `frame_faults` gives them
     moments: Moments
 
 
@@ -73,17 +76,36 @@ def open_scratch(file: Location) -> Any:
 def spool_scan(
     subject: str, scan: Scan, start: int, censored: tuple[int, ...], voxel_id: np.ndarray, spool: Spool
 ) -> Found:
-    """Copy a scan's voxels to scratch, from frame `start` on, unless that is done. Refuses a stray NaN."""
+    """Copy a scan's voxels to scratch, from frame `start` on, unless that is done.
+
+    Faulty frames are absent, and a stray NaN is refused.
+    """
     if (saved := checkpoints.load(spool.found)) and spool.file.exists():
-        return Found(saved[0], saved[1], Moments(*saved[2:]))
-    found = _copy(subject, scan, start, frozenset(censored), voxel_id, spool)
-    checkpoints.save(spool.found, [found.row_id, found.has_time, *found.moments])
+        return Found(saved[0], saved[1], saved[2], Moments(*saved[3:]))
+    copy = partial(_copy, subject, scan, start, voxel_id, spool)
+    real = np.flatnonzero(voxel_id != PADDING)
+    found = copy(frozenset(censored), sampled := real[evenly(real.size)])
+    varying = np.flatnonzero(found.moments.std)
+    if np.isin(sampled, varying).sum() < min(LEAST_SAMPLED, varying.size):  # the mask is mostly background
+        found = copy(frozenset(censored), sampled := varying[evenly(varying.size)])
+    if found.faults.any():  # which have spoiled the moments
+        faulty = (start + np.flatnonzero(found.faults)).tolist()
+        found = copy(frozenset([*censored, *faulty]), sampled)._replace(faults=found.faults)
+    checkpoints.save(spool.found, [found.row_id, found.has_time, found.faults, *found.moments])
     return found
 
 
 def _copy(
-    subject: str, scan: Scan, start: int, censored: frozenset[int], voxel_id: np.ndarray, spool: Spool
+    subject: str,
+    scan: Scan,
+    start: int,
+    voxel_id: np.ndarray,
+    spool: Spool,
+    censored: frozenset[int],
+    sampled: np.ndarray,
 ) -> Found:
+    """One pass over the file. Frames are judged by the `sampled` columns."""
+    sample = np.empty((spool.n_rows, len(sampled)), np.float32)
     real = voxel_id != PADDING
     voxel_id = np.where(real, voxel_id, voxel_id[real.argmax()])  # a copy of a real voxel is as good as it
     row_id, has_time = np.empty(scan.n_frames, np.int64), np.ones(spool.n_rows, bool)
@@ -93,6 +115,7 @@ def _copy(
             batch[[row for row in range(len(batch)) if start + first + row in censored]] = np.nan
             part = moments(batch)
             rows = slice(first, first + len(batch))
+            sample[rows] = batch[:, sampled]
             if (part.n < len(batch)).any() or (total.n < first).any():
                 has_time[rows] = ~np.isnan(batch).all(axis=1)
                 if stray := _stray(batch, first, has_time, total.n > 0):
@@ -104,7 +127,8 @@ def _copy(
                 tile = np.ascontiguousarray(batch[:, column : column + spool.tile_width])
                 file.write(raw := tile.reshape(-1).view(np.uint8).data)
                 file.write(xxhash.xxh3_64_digest(raw))
-    return Found(row_id, has_time, Moments(*(np.where(real, each, 0).astype(np.float32) for each in total)))
+    total = Moments(*(np.where(real, each, 0).astype(np.float32) for each in total))
+    return Found(row_id, has_time, frame_faults(sample), total)
 
 
 def _batches(

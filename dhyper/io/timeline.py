@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from dhyper.engine.survey import scan_id
-from dhyper.errors import warn
 from dhyper.kernels.quality import NO_ROW_ID
 from dhyper.store.schema import NO_SCAN, WHOLE_SCAN
 
@@ -38,7 +37,6 @@ class Timeline:
             "row_id": np.full(shape, NO_ROW_ID, np.int64),
             "frame_time": np.full(shape, np.nan),
         }
-        self._seen: dict[int, str] = {}
 
     def add(
         self,
@@ -53,21 +51,16 @@ class Timeline:
     ) -> None:
         """Place a scan. `row_id` covers all its frames, and `has_time` those from `start` on."""
         frames = np.arange(start, len(row_id))
-        identity = scan_id(row_id)
         rows = slice(self.runs[run].start, self.runs[run].start + len(frames))
         for name, values in {
             "has_time": has_time,
-            "scan_id": identity,
+            "scan_id": scan_id(row_id),
             "frame": frames,
             "row_id": np.where(has_time, row_id[start:], NO_ROW_ID),
             "frame_time": first_time + frames * self.t_r[run],
         }.items():
             self.coordinates[name][subject, rows] = values
         self.coordinates["source"][subject, run] = source
-        if source and identity != NO_SCAN:
-            place = f"run {self.names[run]!r} of subject {self.subjects[subject]!r}"
-            if (earlier := self._seen.setdefault(identity, place)) != place:
-                warn(f"{source} is {place}, and holds the same data as {earlier}. Check the list of files.")
 
 
 def run_numbers(names: Sequence[str]) -> list[int]:

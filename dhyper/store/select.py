@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 import xarray as xr
 
-from dhyper.errors import InputError, listing, warn
+from dhyper.errors import InputError, listing
+from dhyper.store.labels import label_text
 
 Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
 
@@ -19,7 +20,8 @@ def select(
     subjects
         Ids, in the order wanted.
     runs
-        Run numbers, or run names as text.
+        Run numbers, or run names as text. A number that is one run's and also names another, as 1 does
+        among runs named 0 and 1, is refused: give the name.
     labels
         Keeps the rows where any subject has one of these labels. Where subjects' trial orders differ, a
         subject's other rows among them become absent.
@@ -36,7 +38,7 @@ def select(
         if "scan" in study.dims:
             study = study.isel(scan=np.isin(study["scan"].values, wanted))
     if labels is not None:
-        study = _select_labels(study, [str(label) for label in _several(labels)])
+        study = _select_labels(study, _several(labels))
     if regions is not None:
         study = _select_regions(study, regions)
     return study
@@ -57,24 +59,49 @@ def _check_known(what: str, wanted: list[Any], known: np.ndarray) -> None:
         raise InputError(f"There is no {what} {listing(unknown)}. There are {listing(choices)}.")
 
 
+def run_numbers(study: xr.Dataset | xr.DataArray, words: list[str]) -> list[int]:
+    """The runs that words on a command line mean: names, or numbers if no run is named by another number."""
+    numbers, names = study["run"].values, study["run_name"].values
+    named = _named_by_digits(names)
+    confusable = any((numbers[names == name] != number).any() for number, name in named.items())
+    wanted = [
+        named.get(int(word), word if confusable else int(word)) if word.isdecimal() else word
+        for word in words
+    ]
+    return np.unique(_numbers("run", wanted, numbers, names)).tolist()
+
+
+def _named_by_digits(names: np.ndarray) -> dict[int, str]:
+    return {int(name): name for name in dict.fromkeys(map(str, names.ravel())) if name.isdecimal()}
+
+
 def _numbers(what: str, wanted: Any, numbers: np.ndarray, names: np.ndarray) -> np.ndarray:
     wanted = _several(wanted)
     if by_name := [value for value in wanted if isinstance(value, str)]:
         _check_known(f"{what} named", by_name, names)
     by_number = [value for value in wanted if not isinstance(value, str)]
+    named = _named_by_digits(names)
+    name_of = dict(zip(numbers.ravel().tolist(), names.ravel().tolist(), strict=True))
+    for number in by_number:
+        if number in named and number not in name_of:
+            raise InputError(
+                f"There is no {what} {number}, but one is named {named[number]!r}. Give its name as text."
+            )
+        if number in named and name_of[number] != named[number]:
+            raise InputError(
+                f"{what.title()} {number} is ambiguous: it is the number of the {what} named "
+                f"{name_of[number]!r}, and another {what} is named {named[number]!r}. Give the name, as text."
+            )
     if by_number or not by_name:
         _check_known(what, by_number, numbers)
-    picked = np.isin(numbers, by_number)
-    if others := dict.fromkeys(names[np.isin(names, np.array(list(map(str, by_number)), object)) & ~picked]):
-        warn(
-            f"Numbers are not names here, so this takes the {what} named {listing(dict.fromkeys(names[picked]))}, "
-            f"and not the one named {listing(others)}."
-        )
-    return numbers[picked | np.isin(names, np.array(by_name, object))]
+    return numbers[np.isin(numbers, by_number) | np.isin(names, np.array(by_name, object))]
 
 
-def _select_labels(study: Labelled, labels: list[str]) -> Labelled:
-    _check_known("label", labels, study["label"].values)
+def _select_labels(study: Labelled, wanted: list[Any]) -> Labelled:
+    stored = list(dict.fromkeys(study["label"].values.ravel().tolist()))
+    texts = list(map(label_text, wanted))
+    _check_known("label", texts, np.array(list(map(label_text, stored)), object))
+    labels = [label for label in stored if label_text(label) in texts]
     keep = xr.Variable(study["label"].dims, np.isin(study["label"].values, np.array(labels, object)))
     rows = (keep.any("subject") if "subject" in keep.dims else keep).values
     study, keep = study.isel(time=rows), keep.isel(time=rows)

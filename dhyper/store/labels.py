@@ -1,0 +1,58 @@
+"""The names of classes and conditions: one spelling for each."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dhyper.errors import InputError
+
+_DECIMAL = re.compile(r"[-+]?\d+\.\d*")
+
+
+def label_text(label: Any) -> str:
+    """A label as text, without stray spaces, and so that 1, 1.0 and "1.00" are the same. Missing is empty."""
+    if pd.isna(label):
+        return ""
+    if isinstance(label, float | np.floating) and float(label).is_integer():
+        return str(int(label))
+    text = label.decode() if isinstance(label, bytes) else str(label)
+    text = " ".join(unicodedata.normalize("NFC", text).split())
+    return text.rstrip("0").removesuffix(".") if _DECIMAL.fullmatch(text) else text
+
+
+def label_texts(labels: Iterable[Any], where: str) -> list[str]:
+    """The labels of one table or subject. Side by side, "1.1" and "1.10" may be codes, so they are refused."""
+    given = list(labels)
+    texts = [label_text(label) for label in given]
+    fractions: dict[str, str] = {}
+    for label, text in zip(given, texts, strict=True):
+        spelled = label.strip() if isinstance(label, str) else None
+        if spelled and _DECIMAL.fullmatch(text) and fractions.setdefault(text, spelled) != spelled:
+            raise _two_spellings(fractions[text], where, spelled, where)
+    return texts
+
+
+def check_spellings(labels: Mapping[str, Iterable[str]]) -> None:
+    """Refuse labels that differ only in case, in spaces and underscores, or in a number's leading zeros.
+
+    `labels` is keyed by where they stand, in words.
+    """
+    seen: dict[str, tuple[str, str]] = {}
+    for where, own in labels.items():
+        for label in map(str, dict.fromkeys(own)):
+            key = str(int(label)) if label.isdecimal() else label.casefold().replace("_", " ")
+            first, first_where = seen.setdefault(key, (label, where))
+            if first != label:
+                raise _two_spellings(first, first_where, label, where)
+
+
+def _two_spellings(first: str, first_where: str, second: str, where: str) -> InputError:
+    both = f"{first!r}{'' if first_where == where else f' in {first_where}'} and {second!r} in {where}"
+    return InputError(
+        f"{both} look like one condition in two spellings. Spell them alike or, if they are two conditions, "
+        "give them names that differ by more."
+    )
