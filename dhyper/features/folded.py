@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xarray as xr
 from dask.task_spec import Task
 
 from dhyper.engine.blocks import fetch
@@ -12,9 +13,17 @@ from dhyper.engine.cohort import Cohort, Slab
 from dhyper.engine.graph import Graph, call
 from dhyper.errors import InputError, listing, warn_some
 from dhyper.features.design import Recipe
-from dhyper.features.events import natural, stored_table
+from dhyper.features.events import natural
 from dhyper.features.plans import _FAINT, Key, Plan, _plan, check_conditions
-from dhyper.features.runs import Run, by_scan, run_table, subject_runs
+from dhyper.features.runs import (
+    Run,
+    by_scan,
+    confound_columns,
+    origin,
+    removed_confounds,
+    run_table,
+    subject_runs,
+)
 from dhyper.kernels.arrays import Array, like, namespace, take
 from dhyper.kernels.regression import span_with_constant, without
 from dhyper.kernels.similarity import estimable
@@ -39,6 +48,8 @@ def fold_designs(
     data: Any, cohort: Cohort, design: Any, recipe: Recipe, wanted: list[str] | None, n_folds: int | None
 ) -> tuple[list[str], list[Folded]]:
     """The conditions, and each subject's design: from `design`, else the study's events, else its labels."""
+    if isinstance(design, xr.Dataset):
+        data, design = origin(design, cohort), None
     if design is None and (cohort.coords["label"].values != "").any() and not _has_events(data, cohort):
         plans = [
             list(_from_labels(data, cohort, index, recipe, wanted)) for index in range(len(cohort.subjects))
@@ -80,10 +91,9 @@ def _from_labels(
     data: Any, cohort: Cohort, index: int, recipe: Recipe, wanted: list[str] | None
 ) -> Iterator[Plan]:
     labels, frame = (cohort.coords[name].values[index] for name in ("label", "frame"))
-    confounds = by_scan(data, cohort, "confounds")
-    removed = None if confounds is None else fetch(confounds[index].data)
+    removed, (numbers, run_names) = removed_confounds(data, cohort, index), run_table(cohort)
     usable = cohort.has_time[index] & (labels != "" if wanted is None else np.isin(labels, wanted))
-    for scan, number in enumerate(run_table(cohort)[0]):
+    for scan, number in enumerate(numbers):
         in_run = cohort.coords["run"].values == number
         if (rows := np.flatnonzero(usable & in_run)).size:
             names, codes = np.unique(labels[rows], return_inverse=True)
@@ -93,8 +103,9 @@ def _from_labels(
                 frames = frame[in_run & (frame >= 0)]
                 drifts = recipe.drifts(t_r * np.arange(np.ptp(frames) + 1))
                 nuisance = drifts.to_numpy()[frame[rows] - frames.min()]
-            if removed is not None and removed[scan] and (frame[rows] >= 0).all():
-                nuisance = np.hstack([nuisance, stored_table(removed[scan]).to_numpy(float)[frame[rows]]])
+            if (frame[rows] >= 0).all():
+                place = f" of run {run_names[scan]!r} of subject {cohort.subjects[index]!r}"
+                nuisance = np.hstack([nuisance, confound_columns(removed[scan], frame[rows], place)])
             effects = np.eye(names.size)[codes]
             yield Plan(scan, rows, keys, onsets, effects, span_with_constant(nuisance), set(names))
 

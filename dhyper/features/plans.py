@@ -11,8 +11,8 @@ import xarray as xr
 from dhyper.engine.regression import NUISANCE, UNUSED, joint_design
 from dhyper.errors import InputError, listing
 from dhyper.features.design import Recipe
-from dhyper.features.events import natural, parse_events, stored_table
-from dhyper.features.runs import Run
+from dhyper.features.events import natural, parse_events
+from dhyper.features.runs import Run, confound_columns
 from dhyper.io.options import as_text
 from dhyper.io.tables import MISSING
 from dhyper.kernels.regression import inflation, span_with_constant
@@ -112,9 +112,9 @@ def _plan(run: Run, recipe: Recipe, per: str, wanted: list[str] | None, notes: l
         for column in range(len(size))
         if column not in shown and size[column] > 1e-9 * columns.peak[column]
     ]
-    nuisance = values[:, other]
-    if run.confounds:
-        nuisance = np.hstack([nuisance, stored_table(run.confounds).to_numpy(float)[run.frames[run.present]]])
+    nuisance = np.hstack(
+        [values[:, other], confound_columns(run.confounds, run.frames[run.present], run.place)]
+    )
     return Plan(
         run.scan,
         run.rows[run.present],

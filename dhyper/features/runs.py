@@ -11,7 +11,7 @@ from dhyper.engine.blocks import fetch
 from dhyper.engine.cohort import Cohort
 from dhyper.errors import InputError, listing
 from dhyper.features.design import Columns, as_columns
-from dhyper.features.events import as_stored, is_events
+from dhyper.features.events import as_stored, is_events, stored_table
 from dhyper.io.options import per_run
 from dhyper.store.schema import NO_SCAN
 from dhyper.store.select import select
@@ -27,7 +27,7 @@ class Run(NamedTuple):
     present: np.ndarray
     frame_times: np.ndarray  # of every frame from its first to its last
     design: str | Columns  # events as text, or a row for each of `rows`
-    confounds: str  # that ingest removed
+    confounds: str | None  # that ingest removed; None if the data do not say which
 
     @property
     def on_grid(self) -> np.ndarray:
@@ -57,8 +57,8 @@ def subject_runs(data: Any, cohort: Cohort, design: Any) -> Iterator[list[Run]]:
     """For each subject, the runs of which it has rows. `design` stands in for the study's events."""
     numbers, names = run_table(cohort)
     if isinstance(design, xr.Dataset):
-        data, design = _origin(design, cohort), None
-    events, confounds = (by_scan(data, cohort, name) for name in ("events", "confounds"))
+        data, design = origin(design, cohort), None
+    events = by_scan(data, cohort, "events")
     if events is None and design is None:
         raise InputError(
             "These data hold no events. Pass a whole study, or give design=: events, a design matrix, or the "
@@ -71,10 +71,8 @@ def subject_runs(data: Any, cohort: Cohort, design: Any) -> Iterator[list[Run]]:
             "These rows are betas, and the frames of the runs are needed. Pass the study they came from."
         )
     for index, subject in enumerate(cohort.subjects):
-        stored, removed = (
-            [""] * len(names) if each is None else list(map(str, fetch(each[index].data)))
-            for each in (events, confounds)
-        )
+        stored = [""] * len(names) if events is None else list(map(str, fetch(events[index].data)))
+        removed = removed_confounds(data, cohort, index)
         given = stored if design is None else _given(design, subject, names, of_row[:, None] == numbers)
         runs = []
         for scan, number in enumerate(numbers):
@@ -107,7 +105,34 @@ def subject_runs(data: Any, cohort: Cohort, design: Any) -> Iterator[list[Run]]:
         yield runs
 
 
-def _origin(study: xr.Dataset, cohort: Cohort) -> xr.Dataset:
+def removed_confounds(data: Any, cohort: Cohort, index: int) -> list[str | None]:
+    """For each of a subject's runs, the confounds that ingest removed, as text. None where `data` has lost them."""
+    numbers, stored = run_table(cohort)[0], by_scan(data, cohort, "confounds")
+    tables = [""] * len(numbers) if stored is None else list(map(str, fetch(stored[index].data)))
+    if "confounds_removed" in cohort.coords:
+        removed = cohort.coords["confounds_removed"].variable.set_dims(cohort.coords["has_time"].sizes)
+        rows = removed.values[index].astype(bool)
+    else:  # A `bold` that was saved alone in format 1 does not say. Plain arrays, which had none, have no t_r.
+        ingested = stored is None and "scan_id" in getattr(data, "coords", ())
+        rows = ingested & np.isfinite(cohort.coords["t_r"].values)
+    cleaned = set(cohort.coords["run"].values[rows].tolist())
+    return [
+        None if not table and run in cleaned else table for table, run in zip(tables, numbers, strict=True)
+    ]
+
+
+def confound_columns(confounds: str | None, frames: np.ndarray, place: str) -> np.ndarray:
+    """(frame, confound): what a design must hold, since ingest took it out of the data."""
+    if confounds is None:
+        raise InputError(
+            f"These data do not hold the confounds that ingest may have removed from the frames{place}, and a "
+            "design without them gives biased betas. Pass the whole study as X, or as design. If your design has "
+            "them, or none were removed, pass X.assign_coords(confounds_removed=False)."
+        )
+    return stored_table(confounds).to_numpy(float)[frames] if confounds else np.empty((len(frames), 0))
+
+
+def origin(study: xr.Dataset, cohort: Cohort) -> xr.Dataset:
     """The study that the cohort's rows came from, with its subjects in their order."""
     if "events" not in study.coords or "subject" not in study.dims:
         raise InputError("A Dataset given as design must be a whole study, with its subjects and events.")
