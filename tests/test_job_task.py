@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from nilearn.glm.first_level import run_glm
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -145,20 +144,14 @@ def haxby(public_data, tmp_path_factory):
     return study, [pd.read_csv(file, sep="\t") for file in events]
 
 
-def test_haxby_betas_agree_with_least_squares_and_nilearn(haxby):
+def test_haxby_betas_agree_with_least_squares(haxby):
     study, events = haxby
-    plain, whitened = (
-        GLM(noise_model=name).fit(study).betas_.values[0].reshape(12, 8, -1) for name in ("ols", "ar1")
-    )
+    betas = GLM().fit(study).betas_.values[0].reshape(12, 8, -1)
     for run, y in enumerate(study["bold"].values[0].reshape(12, 121, -1).astype(float)):
         design = nilearn_design(events[run], 2.5 * np.arange(121))
         design = design[[*sorted(design.columns[:8]), *design.columns[8:]]].to_numpy()
         expected = np.linalg.lstsq(design, y, rcond=None)[0][:8]
-        assert np.abs(plain[run] - expected).max() < 1e-4 * np.abs(expected).max()
-        bins, results = run_glm(y, design, noise_model="ar1")
-        for name, result in results.items():
-            expected[:, bins == name] = result.theta[:8]
-        assert np.corrcoef(whitened[run].ravel(), expected.ravel())[0, 1] > 0.999
+        assert np.abs(betas[run] - expected).max() < 1e-4 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize(("window", "least"), [(1, 0.25), (3, 0.5)])

@@ -5,7 +5,8 @@ import pytest
 from scipy.linalg import block_diag
 from task_data import ar1_noise, generalized_least_squares
 
-from dhyper.kernels.regression import Regression, inflation, span_with_constant
+from dhyper.kernels.noise import MOST_BANDS, Residuals, on_grid
+from dhyper.kernels.regression import Regression, inflation, span_with_constant, without
 
 FRAMES = [np.arange(30), np.delete(np.arange(40), [1, 5, 6, 7, 20, 22, 38])]
 
@@ -18,16 +19,15 @@ def problem(frames):
     return effects, nuisance, np.float32(effects @ rng.standard_normal((3, 5)) + noise + 1e4)
 
 
-@pytest.mark.parametrize("noise", ["ols", "ar1", "ar1-corrected"])
+@pytest.mark.parametrize("noise", ["ols", "ar1"])
 @pytest.mark.parametrize("frames", [FRAMES[:1], FRAMES], ids=["one run", "runs with gaps"])
 def test_it_is_generalized_least_squares(frames, noise):
     effects, nuisance, y = problem(frames)
-    regression, weights = Regression(effects, nuisance, frames), np.array([1, -1, 0.5])
-    found, run = regression.fit(y, noise), np.repeat(range(len(frames)), list(map(len, frames)))
+    regression, weights = Regression(effects, nuisance, frames, noise), np.array([1, -1, 0.5])
+    found, run = regression.fit(y), np.repeat(range(len(frames)), list(map(len, frames)))
     assert found.rho.any() == (noise != "ols")
-    of_betas, of_contrast = (
-        found.variance * regression.variances(found.rho, each) for each in (None, weights)
-    )
+    variances = np.array([each for each, _ in regression.uncertainty(found, np.vstack([np.eye(3), weights]))])
+    of_betas, of_contrast = variances[:3], variances[3]
     for voxel, rho in enumerate(found.rho):
         betas, covariance, variance = generalized_least_squares(
             np.hstack([effects, nuisance]), y[:, voxel] - 1e4, rho, np.concatenate(frames), run
@@ -38,22 +38,35 @@ def test_it_is_generalized_least_squares(frames, noise):
         np.testing.assert_allclose(of_contrast[voxel], weights @ covariance[:3, :3] @ weights, 1e-4)
 
 
-@pytest.mark.parametrize("noise", ["ols", "ar1"])
+def test_expected_power_and_variances_are_those_of_the_whole_covariance_matrix():
+    effects, nuisance, _ = problem(FRAMES)
+    basis, frames = np.linalg.qr(np.hstack([effects, nuisance]))[0], np.concatenate(FRAMES)
+    residuals = Residuals(basis, np.diff(frames, prepend=0).clip(0), MOST_BANDS)
+    for rho in (-0.5, 0, 0.9):
+        sigma = block_diag(*[rho ** np.abs(each[:, None] - each) for each in FRAMES])
+        power = residuals.power(without(np.linalg.cholesky(sigma), basis))
+        assert len(power) > 1
+        np.testing.assert_allclose(residuals.expected_power[on_grid(rho)], power.sum(axis=1))
+        np.testing.assert_allclose(power.sum(), np.trace(without(sigma, basis)))
+        found = residuals.variances(effects[:, 0])[on_grid(rho)].sum()
+        np.testing.assert_allclose(found, effects[:, 0] @ sigma @ effects[:, 0])
+
+
+@pytest.mark.parametrize("noise", ["spectrum", "ols", "ar1"])
 def test_another_array_library_agrees(noise, on_device):
     effects, nuisance, y = problem(FRAMES)
-    regression = Regression(effects, nuisance, FRAMES)
-    for found, expected in zip(regression.fit(on_device(y), noise), regression.fit(y, noise), strict=True):
+    regression = Regression(effects, nuisance, FRAMES, noise)
+    for found, expected in zip(regression.fit(on_device(y)), regression.fit(y), strict=True):
         assert isinstance(found, np.ndarray)
         np.testing.assert_allclose(found, expected, 1e-4, 1e-5)
 
 
-def test_the_correction_takes_the_bias_out_of_rho():
+def test_a_slow_design_does_not_bias_rho():
     rng, frames = np.random.default_rng(0), np.delete(np.arange(130), np.arange(5, 130, 13))
     slow = np.cos(np.outer(frames + 0.5, np.arange(1, 13)) * np.pi / 130)
-    regression = Regression(slow[:, 8:], span_with_constant(slow[:, :8]), [frames])
+    regression = Regression(slow[:, 8:], span_with_constant(slow[:, :8]), [frames], "ar1")
     y = ar1_noise(rng, (130, 2000), 0.4)[frames]
-    assert regression.fit(y, "ar1").rho.mean() < 0.3
-    assert regression.fit(y, "ar1-corrected").rho.mean() == pytest.approx(0.4, abs=0.02)
+    assert regression.fit(y).rho.mean() == pytest.approx(0.4, abs=0.02)
 
 
 def test_inflation_is_the_variance_inflation_factor():

@@ -30,7 +30,11 @@ _hrf_model = click.option(
     type=click.Choice(["run", "trial", "study"]),
     help="A beta for each condition and run, each event, or each condition. [default: run]",
 )
-@click.option("--noise-model", type=click.Choice(["ols", "ar1", "ar1-corrected"]), help="[default: ols]")
+@click.option(
+    "--noise-model",
+    type=click.Choice(["spectrum", "ar1", "ar1-corrected", "ols"]),
+    help="spectrum measures each voxel's noise; ar1 whitens it; ols takes it to be white. [default: spectrum]",
+)
 @_conditions
 @_hrf_model
 @click.option("--high-pass", type=Positive(), help="In Hz; anything slower is drift. [default: 0.01]")

@@ -1,7 +1,7 @@
 """Fitting each subject's designs to its voxels, and the statistics of such a fit."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -19,7 +19,8 @@ from dhyper.engine.memory import check_task_memory, client_budget
 from dhyper.engine.pieces import even_pieces, lazy_rows, pieces_of, read_piece
 from dhyper.errors import TooLargeError
 from dhyper.kernels.arrays import keep, take
-from dhyper.kernels.regression import Noise, Regression
+from dhyper.kernels.noise import MOST_BANDS
+from dhyper.kernels.regression import Estimate, Noise, Regression
 from dhyper.store.array import StoredArray
 from dhyper.store.draft import Draft, check_space
 from dhyper.store.study import block_width
@@ -27,7 +28,7 @@ from dhyper.store.study import block_width
 NUISANCE, UNUSED = -1, -2  # in `design_regressor`, for a column that gives no beta
 DESIGN = ("design", "design_regressor", "design_scan", "design_frame")
 STATISTICS = ("effect", "standard_error", "t", "dof", "z")
-_RESULTS = {"betas": "regressor", "variance": "unit", "rho": "unit"}
+_RESULTS = {"betas": "regressor", "variance": "unit", "rho": "unit", "power": "band"}
 
 
 class Unit(NamedTuple):
@@ -37,6 +38,17 @@ class Unit(NamedTuple):
     rows: np.ndarray
     regressors: np.ndarray
     regression: Regression
+
+    @property
+    def bands(self) -> slice:
+        """Its rows of `power`."""
+        return slice(MOST_BANDS * self.number, MOST_BANDS * (self.number + 1))
+
+
+def result_sizes(n_regressors: int, n_units: int, noise: Noise) -> dict[str, int]:
+    """The last dimensions of a fit's results. Only the noise model "spectrum" has bands."""
+    bands = {"band": MOST_BANDS * n_units} if noise == "spectrum" else {}
+    return {"regressor": n_regressors, "unit": n_units} | bands
 
 
 def joint_design(
@@ -49,7 +61,7 @@ def joint_design(
 
 
 def _units(
-    design: np.ndarray, regressor: np.ndarray, scan: np.ndarray, frame: np.ndarray, pooled: bool
+    design: np.ndarray, regressor: np.ndarray, scan: np.ndarray, frame: np.ndarray, pooled: bool, noise: Noise
 ) -> list[Unit]:
     scans = np.flatnonzero((regressor != UNUSED).any(axis=1)).tolist()
     units = []
@@ -63,13 +75,13 @@ def _units(
             [role[role >= 0] for _, role in runs],
             [columns[:, role == NUISANCE] for columns, role in runs],
         )
-        regression = Regression(effects, nuisance, [frame[own] for own in rows])
+        regression = Regression(effects, nuisance, [frame[own] for own in rows], noise)
         units.append(Unit(number, np.concatenate(rows), used, regression))
     return units
 
 
-def _add_units(graph: Graph, own: Fitted, pooled: bool) -> TaskRef:
-    return graph.add(_units, *(own.whole(graph, name) for name in DESIGN), pooled)
+def _add_units(graph: Graph, own: Fitted, pooled: bool, noise: Noise) -> TaskRef:
+    return graph.add(_units, *(own.whole(graph, name) for name in DESIGN), pooled, noise)
 
 
 def fit_voxels(
@@ -81,9 +93,10 @@ def fit_voxels(
     pooled: bool,
     noise: Noise,
 ) -> dict[str, xr.Variable]:
-    """`betas`, `variance` and `rho`; or nothing, where the workers have written them into `draft`."""
+    """`betas` and the noise's parameters; or nothing, where the workers have written them into `draft`."""
     heights, pieces = size_fit(cohort, designs[0].part.arrays, sizes, draft, pooled=pooled)
     n_subjects, n_voxels, width = len(designs), pieces[-1].stop, pieces[0].stop
+    dims = {name: _RESULTS[name] for name in heights}
     stored = draft and {
         name: draft.array(
             name,
@@ -92,14 +105,14 @@ def fit_voxels(
             "float32",
             (1, width, sizes[dim]),
         )
-        for name, dim in _RESULTS.items()
+        for name, dim in dims.items()
     }
     graph, results = Graph(), []
     for index, own in enumerate(designs):
-        units = _add_units(graph, own, pooled)
+        units = _add_units(graph, own, pooled, noise)
         for piece in pieces:
             slab = cohort.slab(graph, index, piece)
-            results.append(graph.add(_fit_piece, slab, piece, units, heights, noise, stored, index))
+            results.append(graph.add(_fit_piece, slab, piece, units, heights, stored, index))
     found = graph.compute(results, "Fitting the GLM")
     if stored:
         return {}
@@ -110,7 +123,7 @@ def fit_voxels(
                 arrays[name][index, :, piece] = values
     return {
         name: xr.Variable(("subject", "voxel", dim), arrays[name].swapaxes(1, 2))
-        for name, dim in _RESULTS.items()
+        for name, dim in dims.items()
     }
 
 
@@ -118,7 +131,7 @@ def size_fit(
     cohort: Cohort, designs: xr.Dataset, sizes: Mapping[str, int], draft: Draft | None, *, pooled: bool
 ) -> tuple[dict[str, int], list[slice]]:
     """Each result's number of rows, and each task's voxels. Refuses a fit that is too large."""
-    heights = {name: sizes[dim] for name, dim in _RESULTS.items()}
+    heights = {name: sizes[dim] for name, dim in _RESULTS.items() if dim in sizes}
     height = sum(heights.values())
     pieces = pieces_of(cohort.data, height)
     size = 4 * len(cohort.subjects) * pieces[-1].stop * height
@@ -148,7 +161,6 @@ def _fit_piece(
     piece: slice,
     units: list[Unit],
     heights: Mapping[str, int],
-    noise: Noise,
     stored: Mapping[str, StoredArray] | None,
     index: int,
 ) -> dict[str, np.ndarray]:
@@ -162,55 +174,74 @@ def _fit_piece(
                 y = keep(x, np.isin(present, unit.rows), 0)
             else:
                 y = take(x, np.searchsorted(present, unit.rows), 0)
-            estimate = unit.regression.fit(y, noise)
+            estimate = unit.regression.fit(y)
             for regressor, betas in zip(unit.regressors, estimate.betas, strict=True):
                 found["betas"][regressor, here] = betas
             found["variance"][unit.number, here] = estimate.variance
             found["rho"][unit.number, here] = estimate.rho
+            for band, power in enumerate(estimate.power, unit.bands.start):
+                found["power"][band, here] = power
     for name, array in (stored or {}).items():
         array[index, piece] = found.pop(name).T
     return found
 
 
-def statistics(fitted: list[Fitted], pooled: bool, weights: np.ndarray | None = None) -> da.Array:
-    """Lazily, each beta's t; or the STATISTICS of each subject's row of `weights` times its betas."""
-    betas = fitted[0].part.arrays["betas"]
-    _, n_voxels, n_regressors = betas.shape
-    width = betas.chunks[1][0] if betas.chunks else block_width(n_regressors, n_voxels)
+def statistics(
+    fitted: list[Fitted], pooled: bool, noise: Noise, of: np.ndarray | Literal["t", "z"]
+) -> da.Array:
+    """Lazily, each beta's t or z; or the STATISTICS of each subject's row of weights times its betas."""
+    arrays = fitted[0].part.arrays
+    _, n_voxels, n_regressors = arrays["betas"].shape
+    width = chunks[1][0] if (chunks := arrays["betas"].chunks) else block_width(n_regressors, n_voxels)
     graph = Graph()
-    units = [_add_units(graph, own, pooled) for own in fitted]
+    units = [_add_units(graph, own, pooled, noise) for own in fitted]
 
     def add(index: int, piece: slice) -> TaskRef:
-        blocks = [fitted[index].stream(name).covering(graph, piece.start, piece.stop) for name in _RESULTS]
-        if weights is None:
-            return graph.add(_t_values, blocks, piece, units[index])
-        return graph.add(_contrast, blocks, piece, units[index], weights[index])
+        streams = (fitted[index].stream(name) for name in _RESULTS if name in arrays)
+        blocks = [each.covering(graph, piece.start, piece.stop) for each in streams]
+        if isinstance(of, str):
+            return graph.add(_each_beta, blocks, piece, units[index], of == "z")
+        return graph.add(_contrast, blocks, piece, units[index], of[index])
 
-    shape = (len(fitted), n_regressors if weights is None else len(STATISTICS))
+    shape = (len(fitted), n_regressors if isinstance(of, str) else len(STATISTICS))
     return lazy_rows(graph, "statistics", shape, even_pieces(n_voxels, width), add)
 
 
-def _t_values(blocks: list[list[Block]], piece: slice, units: list[Unit]) -> np.ndarray:
-    t, variance, rho = (read_piece(each, piece) for each in blocks)
-    for unit in units:
-        spread = variance[unit.number] * unit.regression.variances(np.nan_to_num(rho[unit.number]))
-        with np.errstate(divide="ignore", invalid="ignore"):
-            t[unit.regressors] /= np.sqrt(spread)
-    return t[None]
+def _read(blocks: list[list[Block]], piece: slice, units: list[Unit]) -> tuple[np.ndarray, list[Estimate]]:
+    """All betas, and what was found of each unit's noise."""
+    betas, variance, rho, *bands = (read_piece(each, piece) for each in blocks)
+    power = bands[0] if bands else rho[:0]
+    return betas, [Estimate(betas[:0], variance[u.number], rho[u.number], power[u.bands]) for u in units]
+
+
+def _each_beta(blocks: list[list[Block]], piece: slice, units: list[Unit], as_z: bool) -> np.ndarray:
+    values, estimates = _read(blocks, piece, units)
+    for unit, found in zip(units, estimates, strict=True):
+        each = unit.regression.uncertainty(found, np.eye(len(unit.regressors)))
+        for regressor, (variance, dof) in zip(unit.regressors, each, strict=True):
+            with np.errstate(divide="ignore", invalid="ignore"):
+                t = values[regressor] / np.sqrt(variance)
+            values[regressor] = _z(t, dof) if as_z else t
+    return values[None]
 
 
 def _contrast(blocks: list[list[Block]], piece: slice, units: list[Unit], weights: np.ndarray) -> np.ndarray:
-    betas, variance, rho = (read_piece(each, piece) for each in blocks)
+    betas, estimates = _read(blocks, piece, units)
     if not weights.any():
         return np.full((1, len(STATISTICS), betas.shape[1]), np.nan, np.float32)
     effect = weights[weights != 0] @ betas[weights != 0]
-    total, unsure = np.zeros((2, betas.shape[1]))
-    for unit in units:
+    total, unsure, most = np.zeros((3, betas.shape[1]))
+    for unit, found in zip(units, estimates, strict=True):
         if (own := weights[unit.regressors]).any():
-            part = variance[unit.number] * unit.regression.variances(np.nan_to_num(rho[unit.number]), own)
+            [(part, dof)] = unit.regression.uncertainty(found, own[None])
             total += part
-            unsure += part**2 / unit.regression.dof
+            unsure += part.astype(float) ** 2 / (dof + 2)
+            most += dof
     with np.errstate(divide="ignore", invalid="ignore"):
-        t, dof = effect / np.sqrt(total), total**2 / unsure  # Satterthwaite's
-    z = -np.sign(t) * special.ndtri(np.maximum(special.stdtr(dof, -np.abs(t)), 1e-300))
-    return np.array([[effect, np.sqrt(total), t, dof, z]], np.float32)
+        # Satterthwaite's. The 2s are there since an estimated variance's square is too large by 2 / dof.
+        t, dof = effect / np.sqrt(total), np.minimum(total**2 / unsure - 2, most)
+    return np.array([[effect, np.sqrt(total), t, dof, _z(t, dof)]], np.float32)
+
+
+def _z(t: np.ndarray, dof: np.ndarray) -> np.ndarray:
+    return -np.sign(t) * special.ndtri(np.maximum(special.stdtr(dof, -np.abs(t), dtype=float), 1e-300))

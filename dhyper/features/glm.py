@@ -11,10 +11,10 @@ import xarray as xr
 
 from dhyper.align.rows import scans_of
 from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields
-from dhyper.engine.apply import Fitted, find_subjects
+from dhyper.engine.apply import find_subjects
 from dhyper.engine.cohort import Cohort, as_cohort
 from dhyper.engine.graph import Graph
-from dhyper.engine.regression import STATISTICS, fit_voxels, statistics
+from dhyper.engine.regression import STATISTICS, fit_voxels, result_sizes, statistics
 from dhyper.errors import InputError, check_choice, listing, warn, warn_some
 from dhyper.features.base import StoredEstimator, region_table
 from dhyper.features.derived import derived_study, keyed_rows
@@ -42,15 +42,16 @@ _DIMS = ("subject", "regressor", "voxel")
 
 
 class GLM(StoredEstimator):
-    """Regress each subject's runs on its own events, by generalized least squares.
+    """Regress each subject's runs on its own events, by least squares.
 
     Censored frames are left out. Every run has a constant, its drifts, and the confounds that ingest removed.
 
     Parameters
     ----------
-    noise_model : "ols", "ar1" or "ar1-corrected"
-        White noise, or first-order autoregressive noise with a coefficient per voxel. "ar1" takes that from
-        the residuals, as nilearn does, which is too low; for t values use "ar1-corrected".
+    noise_model : "spectrum", "ar1" or "ols"
+        "spectrum" gives ordinary least squares betas, with standard errors from each voxel's noise spectrum.
+        "ar1" (also called "ar1-corrected") whitens each voxel as first-order autoregressive noise, which changes
+        the betas too. "ols" is for data whose noise is white, which that of fMRI frames is not.
     per : "run", "trial" or "study"
         A beta for each condition in each run, for each event, or for each condition over all runs.
     conditions : list of str, optional
@@ -60,13 +61,13 @@ class GLM(StoredEstimator):
 
     Attributes
     ----------
-    betas_, t_, conditions_, subjects_
+    betas_, t_, z_, conditions_, subjects_
     """
 
     def __init__(
         self,
         *,
-        noise_model: Noise = "ols",
+        noise_model: Noise = "spectrum",
         per: Literal["run", "trial", "study"] = "run",
         conditions: Any = None,
         hrf_model: str | None = "glover",
@@ -95,11 +96,6 @@ class GLM(StoredEstimator):
         draft = None if store is None else Draft(store, "model", overwrite=overwrite)
         cohort, pooled = as_cohort(X), self.per == "study"
         plans = self._plans(X, cohort, design, recipe)
-        if isinstance(X, xr.DataArray) and "scan_id" in X.coords and not isinstance(design, xr.Dataset):
-            warn(
-                "This array does not say which confounds ingest removed, and a design that lacks them biases the "
-                "betas. Add any to the design, or give the study as X or as design."
-            )
         keys, part, sizes = self._designs(cohort, plans)
         numbers, names = run_table(cohort)
         part = part.assign(voxel_fields(cohort, lazy=draft is not None) | _origins(cohort, plans, keys))
@@ -109,7 +105,7 @@ class GLM(StoredEstimator):
             "trial": np.array([key.trial for key in keys]),
         }
         state = xr.Dataset({name: ("regressor", each) for name, each in table.items()} | region_table(cohort))
-        settings = self._settings(conditions=wanted_conditions(self.conditions))
+        settings = self._settings(conditions=wanted_conditions(self.conditions)) | {"calibrated": True}
         with draft or nullcontext():
             results = fit_voxels(
                 cohort,
@@ -134,7 +130,7 @@ class GLM(StoredEstimator):
         """The betas' keys, the designs as a model keeps them, and the sizes of the results."""
         keys = in_order(key for own in plans for plan in own for key in plan.keys)
         n_runs = len(run_table(cohort)[1])
-        sizes = {"regressor": len(keys), "unit": 1 if self.per == "study" else n_runs}
+        sizes = result_sizes(len(keys), 1 if self.per == "study" else n_runs, self.noise_model)
         return keys, stored_designs(plans, keys, cohort.coords["frame"].values, n_runs), sizes
 
     def _plans(self, X: Any, cohort: Cohort, design: Any, recipe: Recipe) -> list[list[Plan]]:
@@ -168,15 +164,19 @@ class GLM(StoredEstimator):
 
     @property
     def t_(self) -> xr.DataArray:
-        """Each beta over its standard error, lazily."""
-        return self._labelled(statistics(self._each, self._per == "study"), "t")
+        """Each beta over its standard error, lazily. Its degrees of freedom differ by voxel, so threshold `z_`."""
+        return self._labelled(self._statistics("t"), "t")
+
+    @property
+    def z_(self) -> xr.DataArray:
+        """For each beta, the standard normal value that has the p value of its t, lazily."""
+        return self._labelled(self._statistics("z"), "z")
 
     def contrast(self, weights: str | Mapping[Any, float]) -> xr.Dataset:
         """Test a condition, or `{condition: weight}`: lazy `effect`, `standard_error`, `t`, `dof` and `z`.
 
         Each is (subject, voxel). A condition stands for the mean of the subject's betas of it, over runs or
-        trials. A subject who has none of them is NaN. Fit with noise_model="ar1-corrected": "ols" takes the
-        noise to be white, and on fMRI its t values are too large.
+        trials. A subject who has none of them is NaN.
         """
         named = (
             {str(k): v for k, v in weights.items()} if isinstance(weights, Mapping) else {str(weights): 1.0}
@@ -200,7 +200,7 @@ class GLM(StoredEstimator):
             warn(
                 f"Subject {listing(np.array(self.subjects_)[lacking])} lacks a condition of the contrast, and is NaN."
             )
-        values = statistics(self._each, self._per == "study", np.where(lacking[:, None], 0, table))
+        values = self._statistics(np.where(lacking[:, None], 0, table))
         maps = {name: (_DIMS[::2], values[:, row]) for row, name in enumerate(STATISTICS)}
         return xr.Dataset(maps, voxel_coords(self._fitted, self.subjects_))
 
@@ -240,9 +240,15 @@ class GLM(StoredEstimator):
     def _per(self) -> str:
         return self._fitted.settings["parameters"]["per"]
 
-    @property
-    def _each(self) -> list[Fitted]:
-        return find_subjects(self._fitted.parts, self.subjects_)
+    def _statistics(self, of: np.ndarray | Literal["t", "z"]) -> da.Array:
+        settings = self._fitted.settings
+        noise = settings["parameters"]["noise_model"]
+        if noise != "ar1-corrected" and not settings.get("calibrated"):
+            warn(
+                f"An earlier dhyper fitted this GLM with noise_model={noise!r}, whose t and z values are too large "
+                "on fMRI. Its betas are sound. For statistics, fit again with the default GLM()."
+            )
+        return statistics(find_subjects(self._fitted.parts, self.subjects_), self._per == "study", noise, of)
 
     def _labelled(self, values: Any, name: str) -> xr.DataArray:
         state = self._fitted.state

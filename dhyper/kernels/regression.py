@@ -1,30 +1,32 @@
-"""Generalized least squares for many voxels that share one design, with white or AR(1) noise.
+"""Least squares for many voxels that share one design, and the variance of its estimates.
 
+"spectrum" and "ols" give ordinary least squares, and differ in that variance. The AR(1) models whiten.
 With Q an orthonormal basis of the design and r the least-squares residuals, the AR(1) solution needs only
 r'r, r's lag product, (AQ)'r and a few rows of r, where A links neighbouring frames. Those are float32 products
 on the data's device. What depends on a voxel's rho is small, and is float64 on the host.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from dhyper.kernels.arrays import Array, like, namespace, single, take, to_host
+from dhyper.kernels.noise import GRID, MOST_BANDS, Residuals, on_grid
 from dhyper.kernels.products import column_means
 
-Noise = Literal["ols", "ar1", "ar1-corrected"]
+Noise = Literal["spectrum", "ar1", "ar1-corrected", "ols"]
 
-RHO_STEPS = 100  # rho is a multiple of 1 / RHO_STEPS, so that voxels share their whitened designs
-_GRID = np.arange(-98, 99) / RHO_STEPS
 _CACHE_BYTES_PER_ROW = 2**13
+_COARSE = np.arange(0, len(GRID), 7)  # enough of the grid to tell how a variance changes with rho
 
 
 class Estimate(NamedTuple):
     betas: np.ndarray  # (effect, voxel)
     variance: np.ndarray  # of the noise's innovations
     rho: np.ndarray
+    power: np.ndarray  # (band, voxel), as a multiple of what that AR(1) noise has; only for "spectrum"
 
 
 class _Whitened(NamedTuple):
@@ -41,7 +43,10 @@ class Regression:
     the frame numbers of each run's rows, in which a gap is censored frames.
     """
 
-    def __init__(self, effects: np.ndarray, nuisance: np.ndarray, frames: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self, effects: np.ndarray, nuisance: np.ndarray, frames: Sequence[np.ndarray], noise: Noise
+    ) -> None:
+        self._noise = noise
         own, mixing = np.linalg.qr(without(effects, nuisance))
         self._basis, self._unmix = np.hstack([own, nuisance]), np.linalg.inv(mixing)
         self._starts = np.cumsum([0, *map(len, frames)]).tolist()
@@ -49,14 +54,10 @@ class Regression:
         self._steps = np.concatenate([np.maximum(np.diff(each, prepend=each[0]), 0) for each in frames])
         self._linked = self._steps[1:] == 1
         self._edges = np.flatnonzero((self._steps != 1) | ~np.append(self._linked, False))
-        self._neighbours = np.zeros_like(self._basis)
-        self._neighbours[1:] += self._linked[:, None] * self._basis[:-1]
-        self._neighbours[:-1] += self._linked[:, None] * self._basis[1:]
-        self._overlap = self._basis.T @ self._neighbours
         self._cache: dict[int, _Whitened] = {}
         self.dof = len(effects) - self._basis.shape[1]
 
-    def fit(self, y: Array, noise: Noise) -> Estimate:
+    def fit(self, y: Array) -> Estimate:
         """Fit the columns of a (row, voxel) block."""
         k, basis = len(self._unmix), like(self._basis, single(y[:1, :1]))
         runs = [y[start:stop, :] for start, stop in zip(self._starts, self._starts[1:], strict=False)]
@@ -67,16 +68,19 @@ class Regression:
         rest -= basis @ loadings
         betas = self._unmix @ to_host(loadings)[:k]
         energy = to_host(like(np.ones(rest.shape[0]), rest) @ (rest * rest)).astype(float)
-        if noise == "ols" or not self._linked.any():
-            return Estimate(betas, energy / self.dof, np.zeros(len(energy)))
+        no_bands = np.empty((0, len(energy)))
+        if self._noise == "ols":
+            return Estimate(betas, energy / self.dof, np.zeros(len(energy)), no_bands)
 
         lagged = to_host(like(self._linked, rest) @ (rest[1:, :] * rest[:-1, :])).astype(float)
-        ratio = lagged / np.where(energy > 0, energy, 1)
-        if noise == "ar1-corrected":
-            rho = np.interp(ratio, self._expected_ratio, _GRID)
-        else:  # the mean product of neighbours over the mean square
-            rho = np.clip(ratio * len(self._steps) / self._linked.sum(), _GRID[0], _GRID[-1])
-        steps = np.rint(RHO_STEPS * rho).astype(int)
+        rho = self._residuals.rho(lagged, energy)
+        steps = on_grid(rho)
+        if self._noise == "spectrum":
+            expected = self._residuals.expected_power[steps].T
+            total = energy / expected.sum(axis=0)
+            power = self._residuals.power(rest) / (expected * np.where(total > 0, total, 1))
+            return Estimate(betas, total * (1 - rho**2), rho, power)
+
         parts = [like(self._neighbours, rest).T @ rest, take(rest, self._edges, 0)]
         order = np.argsort(steps, kind="stable")
         features = np.vstack([to_host(part) for part in parts]).T[order].astype(float)
@@ -84,23 +88,51 @@ class Regression:
         values, starts = np.unique(steps[order], return_index=True)
         for step, start, stop in zip(values.tolist(), starts, [*starts[1:], len(order)], strict=True):
             np.matmul(features[start:stop], self._whitened(step).forms, out=found[start:stop])
-        rho = steps / RHO_STEPS
         energy = (1 + rho**2) * energy - 2 * rho * lagged
         back = np.argsort(order)
         energy += np.einsum("vf,vf->v", found[:, k:], features)[back]
-        return Estimate(betas + found[back, :k].T, np.maximum(energy, 0) / self.dof, rho)
+        return Estimate(betas + found[back, :k].T, np.maximum(energy, 0) / self.dof, rho, no_bands)
 
-    def variances(self, rho: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        """Per unit of noise variance: that of each beta as (effect, voxel), or of `weights @ betas`."""
-        steps, of_voxel = np.unique(np.rint(RHO_STEPS * rho).astype(int), return_inverse=True)
-        covariances = (self._whitened(step).covariance for step in steps.tolist())
-        table = [each.diagonal() if weights is None else weights @ each @ weights for each in covariances]
-        return np.array(table)[of_voxel].T
+    def uncertainty(self, found: Estimate, weights: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each row of `weights`: over voxels, the variance of `row @ betas` and its degrees of freedom."""
+        steps, loadings = on_grid(found.rho), weights @ self._unmix
+        if self._noise == "ols":
+            for row in loadings:
+                yield found.variance * (row @ row), np.full(len(steps), self.dof)
+        elif self._noise == "spectrum":
+            power = found.power * found.variance / (1 - GRID[steps] ** 2)
+            for row in loadings:
+                table = self._residuals.variances(self._basis[:, : len(row)] @ row)
+                bias, dof = self._residuals.sampling(table)
+                yield (table[steps].T * power[: table.shape[1]]).sum(axis=0) / bias[steps], dof[steps]
+        else:
+            needed = np.union1d(steps, _COARSE)
+            covariances = (self._whitened(step).covariance for step in needed.tolist())
+            table = np.array([(weights @ each * weights).sum(axis=1) for each in covariances])
+            for own, coarse in zip(table.T, table[np.isin(needed, _COARSE)].T, strict=True):
+                smooth = np.exp(np.interp(GRID, GRID[_COARSE], np.log(coarse))) * (1 - GRID**2)
+                _, dof = self._residuals.sampling(smooth[:, None])
+                yield found.variance * own[np.searchsorted(needed, steps)], dof[steps]
+
+    @cached_property
+    def _residuals(self) -> Residuals:
+        return Residuals(self._basis, self._steps, MOST_BANDS if self._noise == "spectrum" else 1)
+
+    @cached_property
+    def _neighbours(self) -> np.ndarray:
+        neighbours = np.zeros_like(self._basis)
+        neighbours[1:] += self._linked[:, None] * self._basis[:-1]
+        neighbours[:-1] += self._linked[:, None] * self._basis[1:]
+        return neighbours
+
+    @cached_property
+    def _overlap(self) -> np.ndarray:
+        return self._basis.T @ self._neighbours
 
     def _whitened(self, step: int) -> _Whitened:
         if step in self._cache:
             return self._cache[step]
-        rho, k, p = step / RHO_STEPS, len(self._unmix), self._basis.shape[1]
+        rho, k, p = GRID[step], len(self._unmix), self._basis.shape[1]
         correction, at_edges = self._edge_precision(rho), self._basis[self._edges]
         pull = at_edges.T @ correction
         inverse = np.linalg.inv((1 + rho**2) * np.eye(p) - rho * self._overlap + pull @ at_edges)
@@ -122,26 +154,6 @@ class Regression:
         diagonal = weight[here] + weight[after] * carried[after] ** 2 - (1 + rho**2)
         across = np.where(self._steps > 1, -(weight * carried)[:-1], 0)[here[1:]]
         return np.diag(diagonal) + np.diag(across, 1) + np.diag(across, -1)
-
-    @cached_property
-    def _expected_ratio(self) -> np.ndarray:
-        """The residuals' expected lag product over their expected energy, for each rho of the grid.
-
-        A design takes slow noise out of the residuals, so their plain autocorrelation is too low.
-        """
-        energy, lagged = np.full(len(_GRID), float(len(self._steps))), self._linked.sum() * _GRID
-        other = self._basis @ self._overlap / 2 - self._neighbours
-        for rows in np.split(np.arange(len(self._steps)), np.flatnonzero(self._steps == 0)[1:]):
-            places = np.cumsum(self._steps[rows])
-            size = 2 * (places[-1] + 1)
-            filled = np.zeros((2, size, other.shape[1]))
-            filled[:, places] = self._basis[rows], other[rows]
-            spectra = np.fft.rfft(filled, axis=1)
-            by_lag = np.fft.irfft((spectra[0].conj() * spectra).sum(axis=2), size)
-            lags = np.minimum(np.arange(size), size - np.arange(size))
-            taken, added = by_lag @ (_GRID ** lags[:, None])
-            energy, lagged = energy - taken, lagged + added
-        return np.maximum.accumulate(lagged / energy)
 
 
 def without(columns: np.ndarray, basis: np.ndarray) -> np.ndarray:
