@@ -102,6 +102,7 @@ def design_matrix(
     high_pass: float = 0.01,
     drift_order: int = 1,
     confounds: Any = None,
+    condition_column: str | bool | None = None,
 ) -> xr.DataArray:
     """One run's design, by nilearn: a (time, regressor) array. Its coordinate `condition` is empty for nuisance.
 
@@ -116,6 +117,8 @@ def design_matrix(
         "cosine" up to `high_pass` Hz, "polynomial" up to `drift_order`, or None. A constant is always there.
     confounds
         A data frame or an array of further nuisance columns, with a row per frame.
+    condition_column
+        The column of `events` that holds the conditions, if it is not `trial_type`; False if all are one.
     """
     recipe = Recipe(hrf_model, drift_model, high_pass, drift_order).checked()
     times = np.asarray(frame_times, float)
@@ -126,7 +129,7 @@ def design_matrix(
             "Include censored frames, and make one design for each run."
         )
     notes: list[str] = []
-    parsed = parse_events(as_stored(events, "The events table"), times, "", notes)
+    parsed = parse_events(as_stored(events, "The events table", condition_column), times, "", notes)
     warn_some(notes, "events and designs")
     if parsed.empty:
         raise InputError(

@@ -33,6 +33,7 @@ from dhyper.features.plans import (
 from dhyper.features.runs import run_table, subject_runs
 from dhyper.kernels.regression import Noise
 from dhyper.store.draft import Draft
+from dhyper.store.labels import label_text
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
 from dhyper.store.schema import NO_SCAN, POOLED_SCANS, WHOLE_SCAN
@@ -178,9 +179,10 @@ class GLM(StoredEstimator):
         Each is (subject, voxel). A condition stands for the mean of the subject's betas of it, over runs or
         trials. A subject who has none of them is NaN.
         """
-        named = (
-            {str(k): v for k, v in weights.items()} if isinstance(weights, Mapping) else {str(weights): 1.0}
-        )
+        named = {
+            self._condition(k): v
+            for k, v in (weights if isinstance(weights, Mapping) else {weights: 1.0}).items()
+        }
         if unknown := [name for name in named if name not in self.conditions_]:
             raise InputError(
                 f"There is no condition {listing(unknown)}. There are {listing(self.conditions_)}. "
@@ -239,6 +241,10 @@ class GLM(StoredEstimator):
     @property
     def _per(self) -> str:
         return self._fitted.settings["parameters"]["per"]
+
+    def _condition(self, name: object) -> str:
+        """A column of a design matrix keeps its name, while events have 1.0 as 1."""
+        return str(name) if str(name) in self.conditions_ else label_text(name)
 
     def _statistics(self, of: np.ndarray | Literal["t", "z"]) -> da.Array:
         settings = self._fitted.settings

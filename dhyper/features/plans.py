@@ -13,9 +13,9 @@ from dhyper.errors import InputError, listing
 from dhyper.features.design import Recipe
 from dhyper.features.events import natural, parse_events
 from dhyper.features.runs import Run, confound_columns
-from dhyper.io.options import as_text
 from dhyper.io.tables import MISSING
 from dhyper.kernels.regression import inflation, span_with_constant
+from dhyper.store.labels import label_text
 
 _FAINT = 0.1  # of a regressor's peak: with less in the frames at hand, its beta would be amplified noise
 _SINGULAR, _UNSTEADY = 1e9, 1e3  # inflations of a beta's variance
@@ -49,7 +49,7 @@ def wanted_conditions(conditions: Any) -> list[str] | None:
     if conditions is None:
         return None
     several = isinstance(conditions, Iterable) and not isinstance(conditions, str)
-    names = [as_text(name) for name in (np.array(list(conditions), object) if several else [conditions])]
+    names = [label_text(name) for name in (np.array(list(conditions), object) if several else [conditions])]
     if not names:
         raise InputError("conditions is empty. Name some, or leave it out for all.")
     return list(dict.fromkeys(names))

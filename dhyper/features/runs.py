@@ -1,6 +1,6 @@
 """Each subject's runs, with the events or the design that belongs to each."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from dhyper.engine.blocks import fetch
 from dhyper.engine.cohort import Cohort
 from dhyper.errors import InputError, listing
 from dhyper.features.design import Columns, as_columns
-from dhyper.features.events import as_stored, is_events, stored_table
+from dhyper.features.events import as_stored, is_events
+from dhyper.io.events import check_trial_types, stored_table
 from dhyper.io.options import per_run
 from dhyper.store.schema import NO_SCAN
 from dhyper.store.select import select
@@ -53,7 +54,7 @@ def by_scan(data: Any, cohort: Cohort, name: str) -> xr.Variable | None:
     return variable.transpose("subject", "scan", ...)
 
 
-def subject_runs(data: Any, cohort: Cohort, design: Any) -> Iterator[list[Run]]:
+def subject_runs(data: Any, cohort: Cohort, design: Any) -> list[list[Run]]:
     """For each subject, the runs of which it has rows. `design` stands in for the study's events."""
     numbers, names = run_table(cohort)
     if isinstance(design, xr.Dataset):
@@ -70,6 +71,7 @@ def subject_runs(data: Any, cohort: Cohort, design: Any) -> Iterator[list[Run]]:
         raise InputError(
             "These rows are betas, and the frames of the runs are needed. Pass the study they came from."
         )
+    by_subject = []
     for index, subject in enumerate(cohort.subjects):
         stored = [""] * len(names) if events is None else list(map(str, fetch(events[index].data)))
         removed = removed_confounds(data, cohort, index)
@@ -102,7 +104,12 @@ def subject_runs(data: Any, cohort: Cohort, design: Any) -> Iterator[list[Run]]:
             runs.append(
                 Run(scan, place, rows, frames, cohort.has_time[index, rows], times, own, removed[scan])
             )
-        yield runs
+        by_subject.append(runs)
+    every = (run for runs in by_subject for run in runs)
+    check_trial_types(
+        {f"the events table{run.place}": run.design for run in every if isinstance(run.design, str)}
+    )
+    return by_subject
 
 
 def removed_confounds(data: Any, cohort: Cohort, index: int) -> list[str | None]:
