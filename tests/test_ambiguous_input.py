@@ -89,14 +89,6 @@ def test_confounds_are_not_inherited_and_their_options_are_kept(tmp_path):
     assert {key: made_by[key] for key in expected} == expected
 
 
-def test_a_time_offset_in_the_header_is_warned_of(files, store, tmp_path):
-    image = nib.load(files[0])
-    image.header["toffset"] = 0.97
-    image.to_filename(tmp_path / "shifted.nii")
-    with pytest.warns(DataWarning, match="first frame at 0.97"):
-        dhyper.from_images({"a": tmp_path / "shifted.nii"}, store, events=EVENTS)
-
-
 def test_two_runs_are_not_two_hemispheres(store, tmp_path):
     runs = [gifti(tmp_path / f"run{n}.func.gii", X.astype(np.float32)) for n in (1, 2)]
     with pytest.raises(InputError, match="are two runs"):

@@ -72,6 +72,19 @@ def test_sessions(tree):
         tree.ingest(runs=[1])
 
 
+@pytest.mark.parametrize("key", ["ses", "acq", "dir", "rec"])
+def test_files_that_differ_between_subjects_are_one_run_only_on_request(tree, key):
+    stems = [f"sub-a_{key}-pre_task-film", f"sub-b_{key}-post_task-film"]
+    tree.add(*stems)
+    for options in ({}, {"runs": [1]}):
+        with pytest.raises(
+            dhyper.InputError, match=rf"pre \(subject 'a'\); post \(subject 'b'\).*{key}=pre,post"
+        ):
+            tree.ingest(**options)
+    for options in ({"filters": {key: ["pre", "post"]}}, {"runs": {"a": [1], "b": [1]}}):
+        tree.check(tree.ingest(**options), [stems[:1], stems[1:]])
+
+
 def test_ambiguity_lists_the_choices(tree):
     stems = [f"sub-a_task-film{rest}" for rest in ("", "_space-MNI_res-1", "_space-MNI_res-02", "_space-T1w")]
     tree.add(*stems)

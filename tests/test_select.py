@@ -4,6 +4,7 @@ import xarray as xr
 
 import dhyper
 from dhyper.store import study as study_module
+from dhyper.store.select import run_numbers
 
 X = np.random.default_rng(0).normal(size=(3, 12, 1500)).astype(np.float32)
 LABEL = {"01": ["c2", "c10", ""] * 4, "1": ["c10", "c2", ""] * 4, "x": ["c2", "c10", ""] * 4}
@@ -86,3 +87,17 @@ def test_a_saved_selection_opens(study, tmp_path, choose):
     (tmp_path / "part.zarr/has_time/c/0/0").unlink()
     with pytest.raises(dhyper.StoreError, match="has_time"):
         dhyper.open_study(tmp_path / "part.zarr")
+
+
+@pytest.mark.parametrize(
+    ("names", "words", "numbers"),
+    [
+        ([0, 1], ["1"], [2]),
+        ([0, 1], ["0"], [1]),
+        (["intro", "end"], ["2", "intro"], [1, 2]),
+        ([3, 7], ["07"], [7]),
+    ],
+)
+def test_runs_on_a_command_line(tmp_path, names, words, numbers):
+    study = dhyper.from_arrays(X[:1, :, :9], tmp_path / "s", run=np.repeat(names, 6))
+    assert run_numbers(study, words) == numbers

@@ -59,6 +59,8 @@ def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[s
 @click.option("--like", type=Store(), help="A study or model whose voxels and regions to use.")
 @click.option("--events", type=_FOLDER, help="The raw data set that holds the events files.")
 @click.option("--no-events", is_flag=True, help="Read no events files.")
+@click.option("--condition-column", metavar="NAME", help="The events' conditions. [default: trial_type]")
+@click.option("--one-condition", is_flag=True, help="Make all events one condition.")
 @click.option(
     "--confounds",
     type=Several(),
@@ -100,6 +102,10 @@ def ingest(bids_dir: Path, study: "Location", overwrite: bool, compute: Compute,
         if options["events"]:
             raise click.UsageError("Give --events or --no-events, not both.")
         options["events"] = False
+    if options.pop("one_condition"):
+        if options["condition_column"]:
+            raise click.UsageError("Give --condition-column or --one-condition, not both.")
+        options["condition_column"] = False
     with compute.running():
         dhyper.from_bids(bids_dir, study.url, overwrite=overwrite, **given(options))
     show(describe_study(study))

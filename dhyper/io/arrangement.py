@@ -15,13 +15,12 @@ from dhyper.io.strategies import Censoring
 
 
 class Described(NamedTuple):
-    """A run's file, with what its BIDS tree says of it."""
+    """A run's file, as `from_bids` found it."""
 
     file: Any
-    t_r: float | None = None
-    first_time: float = 0.0
     censoring: Censoring | None = None
     request: Mapping[str, Any] | None = None  # the options that chose and cleaned it, for `made_by`
+    events_unasked: bool = False  # whether its events were only found beside it, and may never be modelled
 
 
 def arrange(given: Any, what: str) -> tuple[list[str], list[str], list[list[Any]]]:

@@ -1,9 +1,7 @@
 """A study from a BIDS tree of preprocessed runs."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import xarray as xr
 
 from dhyper.errors import InputError, listing, noting_warnings, warn
 from dhyper.io.arrangement import Described, arrange, check_lists
-from dhyper.io.bids_files import IMAGES, File, Tree, natural, paired, read_json, short_keys
+from dhyper.io.bids_files import IMAGES, VERSIONS, File, Tree, natural, paired, read_json, short_keys
 from dhyper.io.confounds import Columns
 from dhyper.io.images import from_images
 from dhyper.io.options import per_subject
@@ -22,7 +20,6 @@ from dhyper.store.location import StoreLike
 
 Chosen = dict[str, dict[str, File | None]]  # by subject and run name
 
-_VERSIONS = ("space", "cohort", "res", "den", "desc", "echo", "part")  # of a run, and never other runs
 _GRID = ("space", "cohort", "res")
 _NATIVE = ("T1w", "T2w", "anat", "func", "individual", "fsnative")
 
@@ -43,6 +40,7 @@ def from_bids(
     region_names: Any = None,
     like: Any = None,
     events: Any = None,
+    condition_column: str | bool | None = None,
     confounds: Any = None,
     confound_options: Mapping[str, Any] | None = None,
     fd_threshold: float | None = None,
@@ -56,6 +54,8 @@ def from_bids(
 
     space, filters
         Choose among versions of a run. `filters` is {entity: value or values}; None means without it.
+        Subjects whose files differ in an entity, such as the session, are refused unless `filters` or `runs`
+        names that entity.
     subjects
         Ids, with or without "sub-". By default, all who have the task.
     runs
@@ -94,12 +94,19 @@ def from_bids(
         options = {"events": events, "confounds": confounds, "start": start, "t_r": t_r}
         check_lists(named, list(next(iter(chosen.values()))), **options)
     every = [file for own in chosen.values() for file in own.values() if file]
-    _check_one_version(every, _VERSIONS)
+    _check_one_version(every, VERSIONS)
+    if not isinstance(runs, Mapping):
+        requests = [filters or {}, *(runs if isinstance(runs, list | tuple) else [runs])]
+        _check_same_stimulus(
+            chosen,
+            {key for each in requests if isinstance(each, Mapping) for key in short_keys(each, "runs")},
+        )
     if any(file.extension not in IMAGES for file in every):
         _check_one_version(every, ["extension"])
     mask, atlas = _own("mask", mask, chosen, every[:1]), _own("atlas", atlas, chosen, every[:1])
     if mask is None and like is None:
         mask = {subject: _brain_masks(tree, own) for subject, own in chosen.items()}
+    unasked = events is None and condition_column is None
     if events is None or (is_path(events) and os.path.isdir(os.path.expanduser(events))):
         events = _events(tree, events, chosen)
     cleaned = {}
@@ -110,14 +117,15 @@ def from_bids(
     request = {
         "function": "from_bids",
         "task": task,
-        "entities": {key: value for key in _VERSIONS if (value := every[0].get(key))} if every else {},
+        "entities": {key: value for key in VERSIONS if (value := every[0].get(key))} if every else {},
         "confounds": list(words),
         "confound_options": {key: str(value) for key, value in (confound_options or {}).items()},
         "fd_threshold": None if fd_threshold is None else float(fd_threshold),
     }
+    censoring = {path: each for path, (_, each) in cleaned.items()}
     return from_images(
         _each(
-            chosen, lambda file: _described(tree, file, cleaned[file.path][1] if cleaned else None, request)
+            chosen, lambda file: Described(file.pair or file.path, censoring.get(file.path), request, unasked)
         ),
         store,
         mask=mask,
@@ -126,6 +134,7 @@ def from_bids(
         region_names=region_names,
         like=like,
         events=None if events is False else events,
+        condition_column=condition_column,
         confounds=confounds,
         start=start,
         t_r=t_r,
@@ -185,14 +194,34 @@ def _check_one_version(files: Sequence[File], keys: Sequence[str]) -> None:
             how = "space=, or " if key == "space" else ""
             raise InputError(
                 f"The runs differ in {key}: {_values(files, key)}. Choose one with {how}"
-                f"filters={{{key!r}: ...}}{'' if key in (*_VERSIONS, 'extension') else ', or arrange them with runs='}."
+                f"filters={{{key!r}: ...}}{'' if key in (*VERSIONS, 'extension') else ', or arrange them with runs='}."
             )
+
+
+def _check_same_stimulus(chosen: Chosen, named: set[str]) -> None:
+    """Refuse to make one run of files that differ between subjects in an entity that the user has not named."""
+    for name in next(iter(chosen.values())):
+        files = [file for own in chosen.values() if (file := own[name])]
+        for key in sorted({key for file in files for key in file.entities} - {"sub", "run", *named}):
+            subjects: dict[str | None, list[str]] = {}
+            for file in files:
+                if key in file.entities or key == "ses":  # others are often written only where they vary
+                    subjects.setdefault(file.get(key), []).append(file.entities["sub"])
+            if len(subjects) > 1:
+                who = [f"{value or 'none'} (subject {listing(own, 3)})" for value, own in subjects.items()]
+                values = list(subjects)[:8]
+                raise InputError(
+                    f"The files of run {name!r} differ between subjects in {'session' if key == 'ses' else key}: "
+                    f"{'; '.join(who[:8])}{'; ...' if who[8:] else ''}. If all show the same stimulus, list them, "
+                    f"as in filters={{{key!r}: {values}}} or --filter {key}={','.join(v or '' for v in values)}. "
+                    "If not, choose one in that way, or arrange them with runs={subject: [...]}."
+                )
 
 
 def _only(files: Sequence[File]) -> File:
     if any(file.extension not in IMAGES for file in files):
-        _check_one_version(files, [*_VERSIONS, "extension"])
-    _check_one_version(files, list(dict.fromkeys([*_VERSIONS, *(key for f in files for key in f.entities)])))
+        _check_one_version(files, [*VERSIONS, "extension"])
+    _check_one_version(files, list(dict.fromkeys([*VERSIONS, *(key for f in files for key in f.entities)])))
     if len(files) > 1:
         raise InputError(f"{files[0].path} and {files[1].path} are the same run. Remove one.")
     return files[0]
@@ -202,11 +231,6 @@ def _by_number(files: dict[str, list[File]]) -> Chosen:
     """Match runs across subjects by session and run number. Every subject gets every run, or None."""
     sessions = [{file.entities.get("ses", "") for file in own} for own in files.values()]
     by_session = any(len(own) > 1 for own in sessions)
-    if not by_session and len(labels := set().union(*sessions)) > 1:
-        warn(
-            f"Each subject has one session, under different labels ({listing(sorted(labels))}). They are "
-            "taken to show the same stimulus; if they do not, arrange them with runs=."
-        )
     grouped: dict[str, dict[str, list[File]]] = {subject: {} for subject in files}
     for subject, own in files.items():
         for file in own:
@@ -247,18 +271,6 @@ def _by_request(files: dict[str, list[File]], runs: Any) -> Chosen:
     return chosen
 
 
-def _described(tree: Tree, run: File, censoring: Censoring | None, request: dict[str, Any]) -> Described:
-    sidecar = tree.sidecar(run)
-    first_time = sidecar.get("StartTime", 0.0)
-    if not isinstance(first_time, Real) or not math.isfinite(first_time):
-        raise InputError(f"The StartTime of {run.path} must be a number of seconds, not {first_time!r}.")
-    if "VolumeTiming" in sidecar:
-        raise InputError(f"{run.path} has a VolumeTiming, and evenly spaced frames are needed.")
-    return Described(
-        run.pair or run.path, sidecar.get("RepetitionTime"), float(first_time), censoring, request
-    )
-
-
 def _own(what: str, given: Any, chosen: Chosen, runs: Sequence[File]) -> Any:
     """A mask or an atlas, with any pattern in its path filled in."""
 
@@ -286,8 +298,7 @@ def _brain_masks(tree: Tree, runs: Mapping[str, File | None]) -> list[Path]:
 
 
 def _events(tree: Tree, raw: Any, chosen: Chosen) -> dict[str, Any]:
-    around = [folder.parent for folder in (tree.root, tree.root.parent) if folder.name == "derivatives"]
-    trees = [tree, *map(Tree, around)] if raw is None else [Tree(raw)]
+    trees = [tree, *tree.around()] if raw is None else [Tree(raw)]
     lacking = []
 
     def find(run: File) -> Path | None:
@@ -308,7 +319,7 @@ def _events(tree: Tree, raw: Any, chosen: Chosen) -> dict[str, Any]:
 
 def _cleaned(tree: Tree, run: File, cleaning: Cleaning) -> tuple[Columns | None, Censoring | None]:
     found = tree.applying(run, ("timeseries", "regressors"), ("tsv",), desc="confounds")
-    scan = run.entities.keys() - {*_VERSIONS, "hemi"}  # a scan's motion is its own, so it is not inherited
+    scan = run.entities.keys() - {*VERSIONS, "hemi"}  # a scan's motion is its own, so it is not inherited
     if not (found := [file for file in found if scan <= file.entities.keys()]):
         raise InputError(
             f"{run.path} has no *_desc-confounds_timeseries.tsv beside it to take confounds from."

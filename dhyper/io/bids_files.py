@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from dhyper.io.scan import existing_file
 IMAGES = ("nii", "nii.gz")
 GIFTI = "func.gii"
 _RUNS = (*IMAGES, "dtseries.nii", GIFTI)
+VERSIONS = ("space", "cohort", "res", "den", "desc", "echo", "part")  # of a run, and never other runs
+_EXTENSION = re.compile(r"(\.(dtseries|dscalar|func))?\.(nii|gii|img|hdr)(\.\w+)?$", re.IGNORECASE)
 _INDICES = ("run", "echo", "res")  # 1 and 01 are the same
 _SHORT = {
     "acquisition": "acq",
@@ -68,7 +71,7 @@ class Tree:
     ) -> list[File]:
         """The files that apply to a run of this or a derived tree, from the most general to the nearest."""
         entities = run.entities | changed
-        parts = run.path.parts[-4 if run.path.parents[1].name.startswith("ses-") else -3 : -1]
+        parts = _subject_folders(run.path)
         found: list[File] = []
         for depth in range(len(parts) + 1):
             level = [
@@ -81,11 +84,42 @@ class Tree:
             found += sorted(level, key=lambda file: len(file.entities))
         return found
 
-    def sidecar(self, run: File) -> dict[str, Any]:
+    def of_scan(self, run: File, suffixes: tuple[str, ...]) -> list[File]:
+        """The tables beside a run that describe its very scan, whatever their `desc`. They are not inherited."""
+        scan = run.entities.keys() - {*VERSIONS, "hemi"}
+        return [
+            file
+            for file in self._files(run.path.parent)
+            if file.suffix in suffixes
+            and file.extension == "tsv"
+            and scan <= file.entities.keys()
+            and all(key == "desc" or run.get(key) == value for key, value in file.entities.items())
+        ]
+
+    def file(self, path: Path) -> File | None:
+        """The run at this path, if it is named as BIDS names one."""
+        files = self._files(path.parent) if "_bold." in path.name else []
+        return next((file for file in files if file.path == path), None)
+
+    def sidecar(self, path: Path) -> dict[str, Any]:
+        """What an image inherits, and then what the JSON file of its own name says."""
+        run = self.file(path)
+        inherited = [file.path for file in self.applying(run, ("bold",), ("json",))] if run else []
+        own = [path.with_name(_EXTENSION.sub(kept, path.name) + ".json") for kept in (r"\1", "")]
         merged: dict[str, Any] = {}
-        for file in self.applying(run, ("bold",), ("json",)):
-            merged |= read_json(file.path)
+        for each in dict.fromkeys([*inherited, *filter(os.path.lexists, own)]):
+            merged |= read_json(each)
         return merged
+
+    def description(self) -> dict[str, Any]:
+        """Its `dataset_description.json`. No run needs it, so one that cannot be read counts as empty."""
+        with suppress(OSError, InputError):
+            return read_json(self.root / "dataset_description.json")
+        return {}
+
+    def around(self) -> list["Tree"]:
+        """The raw data set whose `derivatives` folder holds this tree, if there is one."""
+        return [Tree(each.parent) for each in (self.root, self.root.parent) if each.name == "derivatives"]
 
     def _files(self, folder: Path) -> list[File]:
         from nilearn.interfaces.bids import parse_bids_filename  # slow to import, and workers never need it
@@ -98,6 +132,28 @@ class Tree:
                     entities = {key: _plain(key, value or "") for key, value in name["entities"].items()}
                     self._listed[folder].append(File(path, entities, name["suffix"], name["extension"]))
         return self._listed[folder]
+
+
+class Trees:
+    """The tree that each file lies in. Outside any subject's folder, that is just the file's own folder."""
+
+    def __init__(self) -> None:
+        self._trees: dict[Path, Tree] = {}
+
+    def locate(self, file: str) -> tuple[Tree, Path]:
+        """The tree, and the file's path as the tree lists it."""
+        path = Path(file)
+        if ".." in path.parts[-4:]:
+            path = path.parent.resolve() / path.name
+        root = path.parents[len(_subject_folders(path))]
+        return self._trees.setdefault(root, Tree(root)), path
+
+
+def _subject_folders(path: Path) -> tuple[str, ...]:
+    """The folders from the subject's down to the file's, such as ("sub-01", "ses-a", "func")."""
+    folders = path.parts[-4:-1]
+    own = [index for index, name in enumerate(folders) if name.startswith("sub-")]
+    return folders[own[-1] :] if own else ()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from nibabel.cifti2 import BrainModelAxis, LabelAxis, SeriesAxis
 
 from dhyper.errors import InputError, listing
-from dhyper.io.scan import as_float32, damaged, reading
+from dhyper.io.scan import as_float32, damaged, overlong, reading
 from dhyper.io.surfaces import SurfaceMap, SurfaceScan, choose_map
 from dhyper.store import geometry
 
@@ -62,6 +62,8 @@ def open_scan(image: Any, path: str) -> CiftiScan:
     needed = data.offset + int(np.prod(image.shape)) * data.dtype.itemsize
     if (size := os.path.getsize(path)) < needed:
         raise damaged(path, "CIFTI", f"it has {size} of {needed} bytes")
+    if extra := (size - needed) // (image.shape[1] * data.dtype.itemsize):
+        raise overlong(path, image.shape[0], image.shape[0] + extra)
     timed = isinstance(series, SeriesAxis) and series.unit == "SECOND" and series.step > 0
     return CiftiScan(
         source=path,

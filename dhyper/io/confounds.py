@@ -43,7 +43,7 @@ def read_confounds(source: Any, what: str, scan: Scan, start: int) -> tuple[np.n
 
 def wrong_length(table: str, held: str, scan: Scan) -> InputError:
     return InputError(
-        f"{table} has {held}, and {scan.source} has {scan.n_frames} frames. "
+        f"{table} has {held}, and {scan.source} has {scan.length}. "
         "Give a row for every frame, also for those that start skips."
     )
 

@@ -2,27 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from dhyper.errors import InputError, check_choice, listing, noting_warnings
+from dhyper.errors import InputError, check_choice, listing, noting_warnings, warn
 from dhyper.io.arrangement import Described, arrange, check_all_cleaned, check_lists, run_starts, run_tables
 from dhyper.io.atlases import read_atlases
+from dhyper.io.bids_files import Trees
 from dhyper.io.confounds import wrong_length
+from dhyper.io.data_set import data_set_of
+from dhyper.io.events import check_trial_types, read_events
 from dhyper.io.formats import check_map, open_scan
 from dhyper.io.gifti import is_pair
 from dhyper.io.ingest import Entry, Person, ingest
 from dhyper.io.like import read_like
-from dhyper.io.options import check_t_r, per_subject, run_t_r
+from dhyper.io.options import per_subject, run_t_r
+from dhyper.io.repeats import Place, check_distinct_files
 from dhyper.io.scan import Scan
 from dhyper.io.timeline import Timeline
+from dhyper.io.timing import T_R_TOLERANCE, timed
+from dhyper.io.xcp_d import RestoredScan, check_same_start, restored
 from dhyper.store.draft import Draft
 from dhyper.store.geometry import describe, same_grid, structures
 from dhyper.store.location import StoreLike
-
-_T_R_TOLERANCE = 1e-3
 
 
 @noting_warnings()
@@ -36,6 +41,7 @@ def from_images(
     region_names: Any = None,
     like: Any = None,
     events: Any = None,
+    condition_column: str | bool | None = None,
     confounds: Any = None,
     start: Any = None,
     t_r: Any = None,
@@ -47,7 +53,8 @@ def from_images(
 
     images
         {subject: [a file per run, None for a missing one]} or {subject: {run name: file}}.
-        GIFTI files come in pairs, (left, right), for masks and atlases too.
+        GIFTI files come in pairs, (left, right), for masks and atlases too. A file's JSON sidecar gives its
+        timing, and XCP-D's table of outliers beside it gives the places of its frames.
     mask
         A file or image, or a list to intersect, for all or as {subject: mask}. It is placed by its affine.
         By default, each subject keeps the voxels that hold data in all its runs.
@@ -62,10 +69,13 @@ def from_images(
     events, confounds
         A table for each file, arranged as `images` is. Events may also be one list of runs for all subjects.
         Every column of the confounds is regressed out of its run.
+    condition_column
+        The column of the events that holds the conditions, if it is not `trial_type`. False makes all events
+        one condition.
     start
         Frames to skip: one number, a list by run, or {subject: either}.
     t_r
-        Seconds per frame, for all runs or for each. By default, the headers'.
+        Seconds per frame, for all runs or for each. By default, the sidecar's `RepetitionTime`, else the header's.
     standardize
         Whether to z-score each voxel within each run.
     scratch
@@ -77,6 +87,8 @@ def from_images(
     for name, value in {"region_names": region_names, "atlas_map": atlas_map}.items():
         if value is not None and atlas is None:
             raise InputError(f"{name} needs an atlas.")
+    if condition_column is not None and events is None:
+        raise InputError("condition_column needs events.")
     draft = Draft(store, "study", overwrite=overwrite, keyed_later=True)
     subjects, names, files = arrange(images, "images")
     check_lists(images, names, events=events, confounds=confounds, start=start, t_r=t_r)
@@ -92,14 +104,21 @@ def from_images(
     )
     check_all_cleaned(confounds, subjects, names, files)
     given_t_r = run_t_r(t_r, names)
-    entries = [_entries(names, given_t_r, *each) for each in by_subject]
+    trees = Trees()
+    entries = [_entries(trees, names, given_t_r, condition_column, *each) for each in by_subject]
+    placed = [
+        ((subject, names[entry.run]), entry)
+        for subject, own in zip(subjects, entries, strict=True)
+        for entry in own
+    ]
+    check_distinct_files((place, path) for place, entry in placed for path in entry.scan.paths)
     by_run = [[entry for own in entries for entry in own if entry.run == run] for run in range(len(names))]
     if empty := [name for name, own in zip(names, by_run, strict=True) if not own]:
         raise InputError(f"No subject has run {listing(empty)}. Leave it out.")
+    for own in by_run if start is None else []:
+        check_same_start([entry.scan for entry in own])
     lengths = [max(entry.n_rows for entry in own) for own in by_run]
-    t_r = [
-        _common_t_r(own) if np.isnan(given) else given for given, own in zip(given_t_r, by_run, strict=True)
-    ]
+    t_r = list(map(_common_t_r, by_run))
 
     masks = [_masks(each) for each in per_subject("mask", mask, subjects)]
     atlases: list[Any] = [None] * len(subjects)
@@ -107,16 +126,17 @@ def from_images(
     if atlas is not None:
         atlases, regions = read_atlases(per_subject("atlas", atlas, subjects), atlas_map, region_names)
     grids = _grids(subjects, entries)
-    request = next((file.request for own in files for file in own if isinstance(file, Described)), None)
+    found = next((file for own in files for file in own if isinstance(file, Described)), Described(None))
+    _check_events(placed, unasked=found.events_unasked)
     made_by = {
-        **(request or {"function": "from_images"}),
+        **(found.request or {"function": "from_images"}),
         "standardize": standardize,
         "like": like is not None,
         "masks": _paths(each for own in masks for each in own),
         "atlases": _paths(each.source for each in atlases if each),
     }
     return ingest(
-        list(map(Person, subjects, grids, entries, masks, atlases)),
+        list(map(Person, subjects, grids, entries, masks, atlases, _data_sets(trees, entries))),
         Timeline(subjects, names, lengths, t_r),
         draft,
         like=None if like is None else read_like(like, subjects, grids),
@@ -128,8 +148,10 @@ def from_images(
 
 
 def _entries(
+    trees: Trees,
     names: list[str],
     t_r: list[float],
+    condition_column: str | bool | None,
     subject: str,
     files: list[Any],
     starts: list[int],
@@ -141,42 +163,61 @@ def _entries(
         if file is None:
             continue
         described = file if isinstance(file, Described) else Described(file)
-        scan = open_scan(described.file, f"Run {names[run]!r} of subject {subject!r}")
+        place, has_events = f"{names[run]!r} of subject {subject!r}", events[run] is not None
+        scan = _scan(trees, open_scan(described.file, f"Run {place}"), t_r[run], has_events=has_events)
         if starts[run] >= scan.n_frames:
             raise InputError(f"start skips {starts[run]} frames of {scan.source}, which has {scan.n_frames}.")
-        if np.isnan(t_r[run]):
-            scan = _timed(scan, described, is_needed=events[run] is not None or isinstance(file, Described))
-        if scan.time_offset and events[run] is not None and not described.first_time:
-            note = (
-                f"The header of {scan.source} puts its first frame at {scan.time_offset:g}, and 0 is used. "
-                "If that is from slice timing, subtract it from the onsets."
-            )
-            scan = replace(scan, notes=(*scan.notes, note))
+        if np.isnan(scan.t_r) and (has_events or isinstance(file, Described)):
+            raise InputError(f"Nothing gives the repetition time of {scan.source}. Give t_r, in seconds.")
+        text = ""
+        if has_events:
+            end = scan.time_offset + scan.n_frames * scan.t_r
+            text, notes = read_events(events[run], f"The events table of run {place}", end, condition_column)
+            scan = replace(scan, notes=(*scan.notes, *notes))
         censoring = described.censoring
         if censoring and censoring.n_frames != scan.n_frames:
             raise wrong_length(censoring.path, f"{censoring.n_frames} rows", scan)
-        tables = events[run], confounds[run], censoring.frames if censoring else ()
-        entries.append(Entry(run, scan, starts[run], described.first_time, *tables))
+        censored = {
+            *(censoring.frames if censoring else ()),
+            *(scan.absent if isinstance(scan, RestoredScan) else ()),
+        }
+        entries.append(Entry(run, scan, starts[run], text, confounds[run], tuple(sorted(censored))))
     if not entries:
         raise InputError(f"Subject {subject!r} has no run. Leave the subject out.")
     return tuple(entries)
 
 
-def _timed(scan: Scan, described: Described, *, is_needed: bool) -> Scan:
-    """The scan with its repetition time: the sidecar's, else the header's."""
-    if described.t_r is None:
-        if not np.isnan(scan.t_r):
-            check_t_r(scan.t_r, f"The repetition time in the header of {scan.source}")
-        elif is_needed:
-            raise InputError(f"Nothing gives the repetition time of {scan.source}. Give t_r, in seconds.")
-        return scan
-    t_r = check_t_r(described.t_r, f"The RepetitionTime of {scan.source}")
-    notes = scan.notes
-    if not np.isclose(scan.t_r, [t_r, 1000 * t_r, np.nan], rtol=_T_R_TOLERANCE, equal_nan=True).any():
-        notes += (
-            f"{scan.source} has {scan.t_r:g} s per frame in its header. Its sidecar's {t_r:g} s is used.",
+def _scan(trees: Trees, scan: Scan, t_r: float, *, has_events: bool) -> Scan:
+    """The scan as the files beside it describe it."""
+    sidecar: dict[str, Any] = {}
+    for file in reversed(dict.fromkeys(scan.paths)):  # the two hemispheres of a GIFTI run may share one
+        tree, path = trees.locate(file)
+        sidecar |= tree.sidecar(path)
+    scan = timed(scan, sidecar, t_r, has_events=has_events)
+    run = tree.file(path)
+    return restored(scan, tree, run, sidecar, has_events=has_events) if run else scan
+
+
+def _check_events(placed: list[tuple[Place, Entry]], *, unasked: bool) -> None:
+    """Events that nobody asked for do not stop the ingest. Whatever models them refuses them in its turn."""
+    try:
+        check_trial_types(
+            {
+                f"the events of run {run!r} of subject {subject!r}": entry.events
+                for (subject, run), entry in placed
+            }
         )
-    return replace(scan, t_r=t_r, notes=notes)
+    except InputError as error:
+        if not unasked:
+            raise
+        warn(f"These events cannot be modelled as they are. {error}")
+
+
+def _data_sets(trees: Trees, entries: list[tuple[Entry, ...]]) -> list[str]:
+    """Each subject's data set, if all its files that have one agree."""
+    identity = cache(data_set_of)
+    found = [{identity(trees.locate(entry.scan.source)[0]) for entry in own} - {""} for own in entries]
+    return [own.pop() if len(own) == 1 else "" for own in found]
 
 
 def _common_t_r(entries: Sequence[Entry]) -> float:
@@ -185,7 +226,7 @@ def _common_t_r(entries: Sequence[Entry]) -> float:
     )
     if not scans:
         return np.nan
-    if scans[-1].t_r > scans[0].t_r * (1 + _T_R_TOLERANCE):
+    if scans[-1].t_r > scans[0].t_r * (1 + T_R_TOLERANCE):
         raise InputError(
             f"{scans[0].source} has {scans[0].t_r:g} s per frame and {scans[-1].source} has "
             f"{scans[-1].t_r:g} s, so their rows are not the same moments. "

@@ -21,7 +21,6 @@ from dhyper.engine.survey import describe_faults, usable_voxels, warn_frozen
 from dhyper.errors import InputError, StoreError, listing, warn, warn_some
 from dhyper.io import checkpoints, writer
 from dhyper.io.confounds import check_leaves_data, confound_basis, leaves_data, read_confounds
-from dhyper.io.events import read_events
 from dhyper.io.layout import Layout, count_regions
 from dhyper.io.like import Pattern
 from dhyper.io.masks import choose_voxels
@@ -43,8 +42,7 @@ class Entry(NamedTuple):
     run: int  # its index in the timeline
     scan: Scan
     start: int
-    first_time: float
-    events: Any
+    events: str  # as the study keeps them
     confounds: Any
     censored: tuple[int, ...] = ()  # frames of the file
 
@@ -59,6 +57,7 @@ class Person(NamedTuple):
     entries: tuple[Entry, ...]
     masks: tuple[Any, ...]
     atlas: Any
+    data_set: str = ""
 
 
 class _Prepared(NamedTuple):
@@ -136,6 +135,7 @@ def ingest(
         warn_some([note for own in notes for note in own], "faulty frames")
         grids = like.geometry if like else [person.geometry for person in people]
         spaces = {"geometry": grids, "space_id": [space_id(grid) for grid in grids]}
+        spaces["data_set"] = [person.data_set for person in people]
         return finish_study(draft, timeline.coordinates | columns | spaces, made_by)
 
 
@@ -204,55 +204,44 @@ def _share(graph: Graph, person: Person) -> Any:
     def held(value: Any) -> Any:
         return value if value is None or isinstance(value, str | tuple) else graph.share(value)
 
-    entries = [
-        call(Entry, *entry[:4], held(entry.events), held(entry.confounds), entry.censored)
-        for entry in person.entries
-    ]
+    entries = [call(Entry, *entry[:4], held(entry.confounds), entry.censored) for entry in person.entries]
     return call(Person, *person[:2], entries, list(map(held, person.masks)), held(person.atlas))
 
 
-def _tables(subject: str, entry: Entry, runs: _Runs) -> tuple[str, np.ndarray | None, str, list[str]]:
-    """A run's events as text, its confounds as numbers and as text, and any warnings."""
-    place = f"run {runs.names[entry.run]!r} of subject {subject!r}"
-    events, values, confounds, notes = "", None, "", list[str]()
-    if entry.events is not None:
-        end = entry.first_time + entry.scan.n_frames * runs.t_r[entry.run]
-        events, notes = read_events(entry.events, f"The events table of {place}", end)
-    if entry.confounds is not None:
-        what = f"The confounds table of {place}"
-        values, confounds = read_confounds(entry.confounds, what, entry.scan, entry.start)
-        values = values[entry.start :]
-    return events, values, confounds, notes
+def _confounds(subject: str, entry: Entry, runs: _Runs) -> tuple[np.ndarray | None, str]:
+    """A run's confounds, as numbers from `start` on and as text."""
+    if entry.confounds is None:
+        return None, ""
+    what = f"The confounds table of run {runs.names[entry.run]!r} of subject {subject!r}"
+    values, text = read_confounds(entry.confounds, what, entry.scan, entry.start)
+    return values[entry.start :], text
 
 
 def _prepare(person: Person, runs: _Runs, fixed: np.ndarray | None, scratch: Location) -> _Prepared:
     """Check a subject's tables and, unless its voxels are `fixed`, choose them and save them to scratch."""
-    notes, lost, censored, parts = list[str](), [], [], []
+    lost, censored, parts = [], [], []
     for entry in person.entries:
-        events, confounds, text, more = _tables(person.id, entry, runs)
+        confounds, text = _confounds(person.id, entry, runs)
         frames = _frames_to_censor(entry, confounds)
-        notes += more
         if len(frames) == entry.n_rows:
             count = f"{sum(frame >= entry.start for frame in entry.censored)} of {entry.n_rows} censored"
             lost.append(f"run {runs.names[entry.run]!r} of subject {person.id!r} ({count})")
         censored.append(frames)
         parts.append(
-            tokenize(entry.run, entry.start, checkpoints.file_states(entry.scan), events, text, frames)
+            tokenize(entry.run, entry.start, checkpoints.file_states(entry.scan), entry.events, text, frames)
         )
     if len(lost) == len(person.entries):
         raise InputError(
             f"Censoring leaves subject {person.id!r} no usable run. Leave the subject out, or raise fd_threshold."
         )
     if fixed is not None:
-        return _Prepared(tokenize(person.id, parts, fixed), censored, lost, {}, set(), [], notes)
+        return _Prepared(tokenize(person.id, parts, fixed), censored, lost, {}, set(), [], [])
     voxels = choose_voxels(person.id, [entry.scan for entry in person.entries], person.masks, person.atlas)
     keys = place_keys(person.geometry, voxels.ids, voxels.region)
     key = tokenize(person.id, parts, voxels.ids, keys)
     checkpoints.save(_voxels_file(scratch, key), [voxels.ids, keys])
     regions = set(np.unique(voxels.region).tolist())
-    return _Prepared(
-        key, censored, lost, count_regions(keys), regions, voxels.atlas_regions, notes + voxels.notes
-    )
+    return _Prepared(key, censored, lost, count_regions(keys), regions, voxels.atlas_regions, voxels.notes)
 
 
 def _frames_to_censor(entry: Entry, confounds: np.ndarray | None) -> tuple[int, ...]:
@@ -310,12 +299,12 @@ def _subject(
         has_time[runs.rows[entry.run]][: entry.n_rows] = scan.has_time
         if standardize:
             writer.check_standardizable(person.id, runs.names[entry.run], scan.has_time.sum())
-        events, values, confounds, _ = _tables(person.id, entry, runs)
+        values, confounds = _confounds(person.id, entry, runs)
         basis = None
         if values is not None and scan.has_time.any():
             basis = confound_basis(values[scan.has_time])
             check_leaves_data(basis, entry.scan.source)
-        by_run[entry.run] = writer.Run(runs.rows[entry.run], basis, events, confounds)
+        by_run[entry.run] = writer.Run(runs.rows[entry.run], basis, entry.events, confounds)
     n_rows = np.array([scan.has_time.sum() for scan in found])
     by_scan = Moments(*map(np.stack, zip(*(scan.moments for scan in found), strict=True)))
     has_voxel = usable_voxels(person.id, n_rows, by_scan)
@@ -349,7 +338,7 @@ def _note_rows(timeline: Timeline, index: int, person: Person, found: Any) -> li
     ):
         source, start = entry.scan.source, entry.start
         timeline.add(
-            index, entry.run, row_id, has_time, start=start, first_time=entry.first_time, source=source
+            index, entry.run, row_id, has_time, start=start, first_time=entry.scan.time_offset, source=source
         )
         kept = np.append(np.zeros(start, bool), has_time)
         warn_frozen(person.id, np.where(kept, row_id, NO_ROW_ID), f"{source}, frames")

@@ -10,7 +10,7 @@ from dhyper.errors import InputError
 from dhyper.io.atlases import Atlas
 from dhyper.io.formats import open_map
 from dhyper.io.scan import Map, OnGrid, Scan
-from dhyper.io.surfaces import SurfaceMap, SurfaceScan
+from dhyper.io.surfaces import SurfaceMap
 from dhyper.store.geometry import describe, structures
 
 _PROBED_FRAMES = 16
@@ -29,7 +29,7 @@ def choose_voxels(subject: str, scans: Sequence[Scan], masks: Sequence[Any], atl
     scan, notes = scans[0], list[str]()
     ids = scan.cells()
     for other in scans[1:]:
-        if isinstance(other, SurfaceScan):
+        if structures(other.geometry):
             ids = ids[other.positions(ids) >= 0]
     for number, source in enumerate(masks):
         mask = open_map(source, "mask")
@@ -59,7 +59,8 @@ def choose_voxels(subject: str, scans: Sequence[Scan], masks: Sequence[Any], atl
 
 def _has_data(scan: Scan) -> np.ndarray:
     """The cells that hold a number other than 0 in any of the first frames that are not blank."""
-    cells = (np.isfinite(frame) & (frame != 0) for frame in scan.frames())
+    frames = (frame for frame in scan.frames() if frame.size == 1 or (frame != frame[0]).any())
+    cells = (np.isfinite(frame) & (frame != 0) for frame in frames)
     found = np.zeros(scan.n_cells, bool)
     for filled in itertools.islice(filter(np.any, cells), _PROBED_FRAMES):
         found |= filled

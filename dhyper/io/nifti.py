@@ -18,7 +18,7 @@ from nibabel.spatialimages import HeaderDataError
 
 from dhyper.errors import InputError
 from dhyper.io.options import LONGEST_T_R
-from dhyper.io.scan import Map, OnGrid, Scan, as_float32, damaged, reading
+from dhyper.io.scan import Map, OnGrid, Scan, as_float32, damaged, overlong, reading
 from dhyper.store import geometry
 
 _SECONDS = {8: 1.0, 16: 1e-3, 24: 1e-6}  # by the time bits of `xyzt_units`
@@ -51,7 +51,9 @@ class NiftiScan(Scan):
                 if file.readinto(raw.view(np.uint8).data) != raw.nbytes:
                     raise EOFError(f"it ends in frame {number} of {self.n_frames}")
                 yield as_float32(raw, self.slope, self.intercept)
-            file.read(1)  # gzip checks its checksum at the end
+            # Reading to the end also makes gzip check its checksum.
+            if extra := sum(len(rest) == raw.nbytes for rest in iter(lambda: file.read(raw.nbytes), b"")):
+                raise overlong(self.source, self.n_frames, self.n_frames + extra)
 
     def positions(self, voxel_id: np.ndarray) -> np.ndarray:
         return np.ravel_multi_index(np.unravel_index(voxel_id, self.shape), self.shape, order="F")
@@ -104,16 +106,20 @@ def open_scan(image: Any, path: str) -> NiftiScan:
     _check_real(image, path)
     affine, notes = _affine(header, path)
     data_file = image.file_map["image"].filename
-    needed = data.offset + math.prod(shape) * data.dtype.itemsize
-    if data_file.lower().endswith((".nii", ".img")) and (size := os.path.getsize(data_file)) < needed:
-        raise damaged(path, "NIfTI", f"it has {size} of {needed} bytes")
+    frame_bytes = math.prod(shape[:3]) * data.dtype.itemsize
+    needed = data.offset + shape[3] * frame_bytes
+    if data_file.lower().endswith((".nii", ".img")):
+        if (size := os.path.getsize(data_file)) < needed:
+            raise damaged(path, "NIfTI", f"it has {size} of {needed} bytes")
+        if extra := (size - needed) // frame_bytes:
+            raise overlong(path, shape[3], shape[3] + extra)
     return NiftiScan(
         source=path,
         geometry=geometry.volume(shape[:3], affine, code=int(header["sform_code"] or header["qform_code"])),
         n_frames=shape[3],
         t_r=_t_r(header),
         notes=notes,
-        time_offset=float(header["toffset"]),
+        time_offset=float(str(header["toffset"])) * _SECONDS.get(int(header["xyzt_units"]) & 0x38, 1),
         shape=shape[:3],
         data_file=data_file,
         offset=data.offset,

@@ -10,6 +10,8 @@ import pandas as pd
 from dhyper.errors import InputError, listing
 
 LONGEST_T_R = 50.0  # seconds; anything longer was meant as milliseconds
+_SHORTEST_T_R = 0.01
+_USUAL_T_R = (0.1, 20.0)  # from the fastest whole-brain sequences to sparse sampling
 
 
 def is_several(value: Any) -> bool:
@@ -54,6 +56,17 @@ def check_t_r(value: Any, where: str = "t_r") -> float:
         raise InputError(f"{where} must be a number of seconds above 0, not {value!r}.")
     if float(value) >= LONGEST_T_R:
         raise InputError(f"{where} is {value} seconds, which looks like milliseconds. Give t_r in seconds.")
+    if float(value) < _SHORTEST_T_R:
+        raise InputError(f"{where} is {value} seconds, which is implausible for fMRI. Give t_r in seconds.")
+    return float(value)
+
+
+def check_stated_t_r(value: Any, where: str) -> float:
+    """A repetition time that a file states. Files often have the unit wrong, so an unusual one is asked for."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise InputError(f"{where} is {value!r}, and no number of seconds above 0. Correct it, or give t_r.")
+    if not _USUAL_T_R[0] <= check_t_r(value, where) <= _USUAL_T_R[1]:
+        raise InputError(f"{where} is {value} seconds, which is implausible for fMRI. Give t_r in seconds.")
     return float(value)
 
 

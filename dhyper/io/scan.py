@@ -32,7 +32,7 @@ class Scan(ABC):
     n_frames: int
     t_r: float  # seconds; NaN if the file does not say
     notes: tuple[str, ...]  # for the client to warn of
-    time_offset: float = field(default=0.0, kw_only=True)  # of the first frame, in the header's unit
+    time_offset: float = field(default=0.0, kw_only=True)  # of the first frame, in seconds
 
     @property
     @abstractmethod
@@ -43,6 +43,11 @@ class Scan(ABC):
     def paths(self) -> tuple[str, ...]:
         """Every file that it is read from."""
         return (self.source,)
+
+    @property
+    def length(self) -> str:
+        """For messages."""
+        return f"{self.n_frames} frames"
 
     def cells(self) -> np.ndarray:
         """The ids of the voxels that a frame holds, in rising order."""
@@ -107,6 +112,13 @@ def reading(name: str, kind: str, *also: type[Exception]) -> Iterator[None]:
 
 def damaged(name: str, kind: str, cause: str) -> InputError:
     return InputError(f"{name} is cut short, damaged or not {kind} ({cause}). Copy or make it again.")
+
+
+def overlong(name: str, n_frames: int, n_held: int) -> InputError:
+    return InputError(
+        f"The header of {name} promises {n_frames} frames, and the file holds {n_held}. One of the two is "
+        "wrong: copy or make the file again."
+    )
 
 
 def is_path(value: Any) -> bool:

@@ -1,0 +1,148 @@
+"""XCP-D's output, from which frames may be cut: putting the others back in their places.
+
+A run's `*_outliers.tsv` has a row for each frame, and 1 for each that moved too much. Depending on XCP-D's mode,
+the image lacks those frames or holds interpolated ones. Dummy scans are gone from both the table and the image.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dhyper.errors import InputError
+from dhyper.io.bids_files import File, Tree
+from dhyper.io.confounds import read_columns
+from dhyper.io.formats import open_scan
+from dhyper.io.scan import Scan, existing_file
+from dhyper.io.tables import read_table
+
+_DISPLACEMENT = "framewise_displacement"
+_LINK_ADVICE = 'Point DatasetLinks["preprocessed"] in dataset_description.json to the folder that XCP-D read'
+
+
+@dataclass(frozen=True)
+class RestoredScan(Scan):
+    """A file's frames at their places in the scan that they came from. The others are NaN."""
+
+    stored: Scan
+    cut: frozenset[int]  # the frames that the file lacks
+    absent: tuple[int, ...]  # those, and the interpolated ones
+    dummies_known: bool  # whether the number of dummy scans is
+
+    @property
+    def n_cells(self) -> int:
+        return self.stored.n_cells
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self.stored.paths
+
+    @property
+    def length(self) -> str:
+        return f"{self.n_frames} frames" + (f", with the {len(self.cut)} cut from it" if self.cut else "")
+
+    def cells(self) -> np.ndarray:
+        return self.stored.cells()
+
+    def frames(self) -> Iterator[np.ndarray]:
+        stored, missing = self.stored.frames(), np.full(self.n_cells, np.nan, np.float32)
+        for number in range(self.n_frames):
+            yield missing if number in self.cut else next(stored)
+        yield from stored  # nothing more, but the reader checks the file's end
+
+    def positions(self, voxel_id: np.ndarray) -> np.ndarray:
+        return self.stored.positions(voxel_id)
+
+    def describe_voxel(self, voxel_id: int) -> str:
+        return self.stored.describe_voxel(voxel_id)
+
+
+def restored(scan: Scan, tree: Tree, run: File, sidecar: Mapping[str, Any], *, has_events: bool) -> Scan:
+    """The scan as a RestoredScan, if a table of outliers lies beside it."""
+    sources = sidecar.get("Sources")
+    sources = list(map(str, sources)) if isinstance(sources, list) else []
+    if not (tables := tree.of_scan(run, ("outliers",))):
+        if named := [source for source in sources if source.endswith("_outliers.tsv")]:
+            raise InputError(
+                f"{scan.source} was censored by {Path(named[0]).name}, which is not beside it, so the places of "
+                "its frames are unknown. Copy that table from XCP-D's output."
+            )
+        return scan
+    outlier = _read_outliers(existing_file(tables[-1].path))
+    if scan.n_frames not in (outlier.size, np.count_nonzero(~outlier)):
+        raise InputError(
+            f"{tables[-1].path} has {outlier.size} rows, of which {outlier.sum()} are outliers, and {scan.source} "
+            f"has {scan.n_frames} frames, so their places are unknown. Use the table that XCP-D wrote with it."
+        )
+    n_original = _original_frames(tree, sources)
+    n_dummies = max(n_original - outlier.size, 0) if n_original else 0
+    absent = (*range(n_dummies), *(n_dummies + np.flatnonzero(outlier)).tolist())
+    moved = None if n_original else _first_frame_moved(tree, run)
+    if moved and has_events:
+        raise InputError(
+            f"XCP-D removed dummy scans from {scan.source}, and does not record how many, so its events cannot "
+            f"be placed. {_LINK_ADVICE}. Or ingest without events, and give the GLM onsets from the first frame kept."
+        )
+    return RestoredScan(
+        source=scan.source,
+        geometry=scan.geometry,
+        n_frames=n_dummies + outlier.size,
+        t_r=scan.t_r,
+        notes=scan.notes,
+        time_offset=scan.time_offset,
+        stored=scan,
+        cut=frozenset(range(n_dummies) if scan.n_frames == outlier.size else absent),
+        absent=absent,
+        dummies_known=bool(n_original) or moved is False,
+    )
+
+
+def check_same_start(scans: Sequence[Scan]) -> None:
+    """Refuse the scans of one run if they may have lost different numbers of dummy scans."""
+    own = sorted((scan for scan in scans if isinstance(scan, RestoredScan)), key=lambda scan: scan.n_frames)
+    if short := [scan for scan in own if not scan.dummies_known and scan.n_frames < own[-1].n_frames]:
+        raise InputError(
+            f"{short[0].source} has {short[0].length}, and {own[-1].source} has {own[-1].n_frames}. XCP-D may "
+            "have removed more dummy scans from the first, which would shift its rows. "
+            f"{_LINK_ADVICE}, or say with "
+            "start= how many frames to skip in each scan (start=0 if they differ only at the end)."
+        )
+
+
+def _read_outliers(path: str) -> np.ndarray:
+    table = read_table(path, "The table of outliers")
+    # The columns exact_N are random draws for XCP-D's correlation matrices, and cut nothing from the image.
+    names = [name for name in table.header if not name.startswith("exact_")]
+    flags = np.array([table.numbers(table.header.index(name)) for name in names])
+    if not names or not np.isin(flags, [0, 1]).all():
+        raise InputError(
+            f"{path} must hold a 0 or 1 for each frame, as XCP-D writes it. If it is another tool's, rename it."
+        )
+    return np.asarray(flags.any(axis=0))
+
+
+def _original_frames(tree: Tree, sources: list[str]) -> int | None:
+    """The length of the preprocessed run that XCP-D read, if it is still at hand."""
+    links = tree.description().get("DatasetLinks")
+    for source in sources:
+        if source.startswith("bids:") and source.endswith(
+            ("_bold.nii.gz", "_bold.nii", "_bold.dtseries.nii")
+        ):
+            name, _, relative = source.removeprefix("bids:").partition(":")
+            if name == "preprocessed" and isinstance(links, dict) and isinstance(links.get(name), str):
+                path = tree.root / links[name].removeprefix("file://") / relative
+                if os.path.isfile(path):
+                    return open_scan(path, "The preprocessed run").n_frames
+    return None
+
+
+def _first_frame_moved(tree: Tree, run: File) -> bool | None:
+    """A scan's true first frame has no displacement. If the first that is listed has one, some came before."""
+    for file in tree.of_scan(run, ("motion",)):
+        table = read_table(existing_file(file.path), "The table of motion")
+        if _DISPLACEMENT in table.header and table.rows:
+            return bool(read_columns(table, [_DISPLACEMENT])[0, 0] > 0)
+    return None
