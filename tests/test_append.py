@@ -18,8 +18,8 @@ def same(first, second):
     xr.testing.assert_allclose(first.compute(), second.compute(), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("n_cells", "linked"), [(39, True), (31, True), (60, False)])
-def test_appending_gives_what_one_ingest_would(tmp_path, monkeypatch, n_cells, linked):
+@pytest.mark.parametrize("n_cells", [39, 31, 60])
+def test_appending_gives_what_one_ingest_would(tmp_path, monkeypatch, n_cells):
     monkeypatch.setattr(study_module, "block_width", lambda *_: 7)
     files = [save(tmp_path / f"{n}.nii", series(n, length)) for n, length in enumerate([12, 10, 8])]
     images = {"a": {"x": files[0], "y": files[1]}, "b": {"y": files[2]}}
@@ -40,7 +40,7 @@ def test_appending_gives_what_one_ingest_would(tmp_path, monkeypatch, n_cells, l
     ingest("store", "a"), ingest("new", "b")
     before = (tmp_path / "store/bold/c/0/0/0").stat().st_ino
     same(dhyper.append_subjects(tmp_path / "store", tmp_path / "new"), ingest("both", "ab"))
-    assert ((tmp_path / "store/bold/c/0/0/0").stat().st_ino == before) == linked
+    assert (tmp_path / "store/bold/c/0/0/0").stat().st_ino == before
     assert not list(tmp_path.glob("store.*"))
 
 
@@ -56,11 +56,11 @@ def test_surfaces_keep_their_structures_apart(tmp_path):
 
 
 def test_refusals_and_failures_leave_the_store_as_it_was(tmp_path, monkeypatch):
-    def arrays(name="b", x=X, **options):
+    def arrays(name="b", x=X**2, **options):
         options = {"t_r": 2, "region": list("ppqq"), "overwrite": True} | options
         return dhyper.from_arrays({name: x}, tmp_path / ("store" if name == "a" else "new"), **options)
 
-    old = arrays("a")
+    old = arrays("a", X)
     for new, message in [
         (lambda: old, "has subject 'a' already"),
         (lambda: arrays(x=np.vstack([X, X])), "6 rows that the store lacks.*row 6 of run '1'"),
@@ -77,3 +77,49 @@ def test_refusals_and_failures_leave_the_store_as_it_was(tmp_path, monkeypatch):
         dhyper.append_subjects(tmp_path / "store", tmp_path / "new")
     assert old.bold.compute().shape == (1, 6, 4)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["new", "store"]
+
+
+def by_voxel(study, subject):
+    own = study.sel(subject=subject).compute()
+    own = own.isel(voxel=own.voxel_id.values >= 0)
+    order = np.argsort(own.voxel_id.values)
+    return [own[name].values[..., order] for name in ("bold", "voxel_region", "has_voxel", "voxel_mean")]
+
+
+def test_wider_newcomers_leave_the_earlier_subjects_files_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(study_module, "block_width", lambda *_: 2)
+    regions = {"a": [2, 5, 2], "b": [5, 1, 2, 2, 2, 5, 7, 7, 1, 1], "c": [5, 2], "d": [3] * 9 + [1] * 4}
+    data = {name: np.random.default_rng(len(r)).normal(size=(6, len(r))) for name, r in regions.items()}
+
+    def ingest(name, ids):
+        return dhyper.from_arrays(
+            {i: data[i] for i in ids}, tmp_path / name, region={i: regions[i] for i in ids}
+        )
+
+    def shards():
+        return {f: (f.stat().st_ino, f.stat().st_ctime_ns) for f in store.glob("bold/c/*/*/*")}
+
+    store = tmp_path / "store"
+    ingest("store", "a")
+    for name in "bcd":
+        before = shards()
+        study = dhyper.append_subjects(store, ingest(name, name))
+        assert before.items() < shards().items()
+    whole, plain = ingest("whole", "abcd"), xr.open_zarr(store, consolidated=False)
+    same(study, whole)
+    part = {"subject": [3, 0], "time": 2, "voxel": slice(1, None, 3)}
+    same(study.isel(part), whole.isel(part))
+    for name in regions:
+        np.testing.assert_equal(by_voxel(plain, name), by_voxel(whole, name))
+    (store / "bold/c/1/0/1").unlink()
+    with pytest.raises(dhyper.StoreError, match="bold/c/1/0/1 is damaged"):
+        study.compute()
+
+
+def test_a_saved_selection_takes_newcomers_and_keeps_its_attributes(tmp_path):
+    dhyper.from_arrays({"a": X}, tmp_path / "a").assign_attrs(lab="ours").to_zarr(
+        tmp_path / "s", consolidated=False
+    )
+    study = dhyper.append_subjects(tmp_path / "s", dhyper.from_arrays({"b": X[:, :3] ** 2}, tmp_path / "b"))
+    same(study, dhyper.from_arrays({"a": X, "b": X[:, :3] ** 2}, tmp_path / "both"))
+    assert study.attrs["lab"] == "ours"

@@ -486,4 +486,4 @@ def test_ingest_passes_its_options_on(tmp_path):
     aligned = succeed(
         "align", tmp_path / "study", tmp_path / "out", "--hold-out-runs=1", "--window=2", *FIXED, *QUICK
     )
-    assert "takes the run named '0', and not the one named '1'" in aligned.stderr
+    assert "'1'" in facts(aligned)["Scored on"]

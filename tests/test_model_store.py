@@ -220,6 +220,6 @@ def test_what_is_not_a_model_of_this_version_is_refused(store, tmp_path):
     settings[()] = json.dumps(json.loads(str(settings[()])) | {"estimator": "from_arrays"})
     with pytest.raises(StoreError, match=r"holds a from_arrays.*Upgrade"):
         load_model(store)
-    zarr.open_group(store).update_attributes({"dhyper_format": 2})
-    with pytest.raises(StoreError, match="format version 2"):
+    zarr.open_group(store).update_attributes({"dhyper_format": 99})
+    with pytest.raises(StoreError, match="format version 99"):
         load_model(store)

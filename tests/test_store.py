@@ -232,7 +232,7 @@ def test_a_cluster_in_another_folder_writes_the_same(tmp_path, monkeypatch):
             first.compute(),
             dhyper.from_images(images, f"{folder}/2", like=first).compute(),
             write(f"{folder}/3", region=[2, 1, 2, 1, 0]).compute(),
-            dhyper.from_arrays([da.from_array(X, 3), X], f"{folder}/4", region=[2, 1, 2, 1, 0]).compute(),
+            dhyper.from_arrays([da.from_array(X, 3), X**2], f"{folder}/4", region=[2, 1, 2, 1, 0]).compute(),
             dhyper.simulate(f"{folder}/5", n_subjects=2, n_times=8, n_voxels=9, n_components=2).compute(),
         ]
 

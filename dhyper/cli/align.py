@@ -19,7 +19,7 @@ _WINDOW = 9
 window_option = click.option(
     "--window", type=Count(), default=_WINDOW, show_default=True, help="Rows in a matched segment."
 )
-null_option = click.option("--no-null", is_flag=True, help="Do not repeat each fit on mismatched rows.")
+null_option = click.option("--no-null", is_flag=True, help="Skip the null and its fits.")
 _DEMO: dict[str, Any] = {"n_subjects": 8, "n_times": 600, "n_voxels": 2000, "n_components": 8, "noise": 10.0}
 
 
@@ -63,11 +63,12 @@ def align(
     )
     job = Job.plan(method, estimator, data, hold_out_runs, window, null=not no_null)
     evidence = start_report(data, no_report, draw_on or parameters["meshes"])
-    with folder, compute.running():
-        outcome = job.on(device).run(folder.staging, study, evidence)
-    if evidence:
-        heading = f"Alignment of {name_of(study)}"
-        folder.add_report(alignment_report(heading, outcome.facts, job, outcome.tables, evidence))
+    with folder:
+        with compute.running():
+            outcome = job.on(device).run(folder.staging, study, evidence)
+        if evidence:
+            heading = f"Alignment of {name_of(study)}"
+            folder.add_report(lambda: alignment_report(heading, outcome.facts, job, outcome.tables, evidence))
     outcome.show(out, report=not no_report)
 
 
@@ -89,16 +90,15 @@ def demo(out: "Location", overwrite: bool, device: str, compute: Compute) -> Non
     if (out / STUDY).kind() == "study" and function_of((out / STUDY).attributes() or {}) != "simulate":
         raise FileExistsError(f"{out / STUDY} is not a simulation, so it is left alone. Use another folder.")
     folder = Folder(out, [STUDY, MODEL, SHARED, TABLE, REPORT], overwrite=overwrite, command="align")
-    with folder, compute.running():
-        study = dhyper.simulate((folder.staging / STUDY).url, **_DEMO)
-        job = Job.plan("regularized", make_estimator("regularized", {}), study, ["2"], _WINDOW, null=True)
-        evidence = Evidence(study)
-        outcome = job.on(device).run(folder.staging, out / STUDY, evidence)
-    planted = "{n_components} shared components under noise, in {n_voxels:,} voxels".format(**_DEMO)
-    facts = {"Simulated": planted} | outcome.facts
-    folder.add_report(
-        alignment_report("Alignment of a simulated study", facts, job, outcome.tables, evidence)
-    )
+    with folder:
+        with compute.running():
+            study = dhyper.simulate((folder.staging / STUDY).url, **_DEMO)
+            job = Job.plan("regularized", make_estimator("regularized", {}), study, ["2"], _WINDOW, null=True)
+            evidence = Evidence(study)
+            outcome = job.on(device).run(folder.staging, out / STUDY, evidence)
+        planted = "{n_components} shared components under noise, in {n_voxels:,} voxels".format(**_DEMO)
+        facts, heading = {"Simulated": planted} | outcome.facts, "Alignment of a simulated study"
+        folder.add_report(lambda: alignment_report(heading, facts, job, outcome.tables, evidence))
     outcome._replace(facts=facts).show(out)
 
 

@@ -72,17 +72,18 @@ def ensemble(
     folder = regional.Results(out, overwrite=overwrite, no_report=no_report)
     data, brain = regional.open_source(source, study, labels)
     meshes = regional.check_meshes(brain, draw_on) if draw_on else None
-    with folder, compute.running():
-        samples = regional.samples_of(data, brain, device)
-        no_map = regional.why_no_map(samples, brain, required=study is not None)
-        if classify:
-            outcome = regional.classify(samples, data, seed, **split)
-        else:
-            outcome = regional.cluster(
-                samples, n_clusters, random_state=seed, **given({"weighting": weighting})
-            )
-        names = folder.write(outcome, None if no_map else brain)
-    if not no_report:
-        folder.add_report(outcome.report(source, data, brain, meshes, no_map))
-        names.append(REPORT)
+    with folder:
+        with compute.running():
+            samples = regional.samples_of(data, brain, device)
+            no_map = regional.why_no_map(samples, brain, required=study is not None)
+            if classify:
+                outcome = regional.classify(samples, data, seed, **split)
+            else:
+                outcome = regional.cluster(
+                    samples, n_clusters, random_state=seed, **given({"weighting": weighting})
+                )
+            names = folder.write(outcome, None if no_map else brain)
+        if not no_report:
+            folder.add_report(lambda: outcome.report(source, data, brain, meshes, no_map))
+            names.append(REPORT)
     show(outcome.describe() | given({"No brain map": no_map}) | {"Results": f"{out}: {', '.join(names)}"})

@@ -1,7 +1,5 @@
 """The command that writes images."""
 
-import os
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +10,12 @@ from dhyper.cli.cluster import Compute, compute_options
 from dhyper.cli.methods import Code
 from dhyper.cli.options import Several, Store
 from dhyper.cli.terminal import counted, show
-from dhyper.errors import InputError, StoreError
+from dhyper.errors import InputError, LeakError, StoreError, listing, warn
 
 if TYPE_CHECKING:
+    import numpy as np
+    import xarray as xr
+
     from dhyper.store.location import Location
 
 _ENDINGS = {
@@ -24,8 +25,8 @@ _ENDINGS = {
 }
 # The options that mean something for each kind of store.
 _TAKES = {
-    "study": {"runs", "regions", "model", "into", "feature_map"},
-    "shared": {"runs", "model", "into", "feature_map"},
+    "study": {"runs", "regions", "model", "into", "feature_map", "allow_fitted"},
+    "shared": {"runs", "model", "into", "feature_map", "allow_fitted"},
     "model": {"image", "into", "feature_map"},
 }
 
@@ -43,6 +44,9 @@ _TAKES = {
 )
 @click.option("--fill", type=float, default=0, show_default=True, help="The value outside the mask, or nan.")
 @click.option("--feature-map", type=Code(), help="The one that a generalized model was fitted with.")
+@click.option(
+    "--allow-fitted", is_flag=True, default=None, help="Also write the rows that the model was fitted on."
+)
 @click.option("--overwrite", is_flag=True, help="Replace OUT if it exists.")
 @compute_options
 def export(
@@ -61,12 +65,15 @@ def export(
     STORE is a shared.zarr:  a subject's rows, brought back to voxels by --model.
     STORE is a model:        a subject's weights for each component, or the projection of --image.
 
+    Rows that the model was fitted on are left out, since even noise agrees between subjects there.
     For GIFTI, OUT such as map.func.gii stands for map_hemi-L.func.gii and map_hemi-R.func.gii.
     """
-    from dhyper.cli.results import check_outside_stores
+    from dhyper.cli.results import check_outside_stores, this_call
     from dhyper.io.like import voxels_of
     from dhyper.io.places import image_format
     from dhyper.store.location import Location
+    from dhyper.store.ownership import STAGING
+    from dhyper.store.staging import Staging
 
     if not store.exists():
         raise FileNotFoundError(f"There is no store at {store}.")
@@ -79,19 +86,27 @@ def export(
     data = None if kind == "model" else (dhyper.open_study if kind == "study" else dhyper.open_shared)(store)
     brains = voxels_of(data if model is None else model, "STORE")
     form = image_format(str(brains["geometry"].values.flat[0]))
-    files = _files(out, form, overwrite=overwrite)
-    with compute.running():
-        values = _values(data, model, subject, options)
-        image = dhyper.to_image(values, brains, subject=options["into"] or subject, fill=fill)
-    images = image if form == "gifti" else [image]
-    if form == "cifti":
-        is_series = image.nifti_header.get_intent()[0] == "ConnDenseSeries"
-        if not out.name.endswith(ending := _ENDINGS[form][not is_series]):
-            raise InputError(
-                f"This is {'a series' if is_series else 'no series'}, so OUT must end in {ending}."
-            )
-    written = {file: each for file, each in zip(files, images, strict=True) if each is not None}
-    _save(written)
+    files, call = _files(out, form), this_call()
+    # The staging folder is this image's own, so that others can be exported beside it at the same time.
+    with Staging(Location.of(out.parent), f".{out.name}.{STAGING}") as staging:
+        old = [file for file in files if file.exists() or file.is_symlink()]
+        if old and not overwrite and not staging.was_cut_short(call):
+            raise FileExistsError(f"{old[0]} exists. Use another path, or --overwrite to replace it.")
+        with compute.running():
+            values = _values(data, model, subject, options)
+            image = dhyper.to_image(values, brains, subject=options["into"] or subject, fill=fill)
+        if form == "cifti":
+            _check_cifti_ending(image, out)
+        images = zip(files, image if form == "gifti" else [image], strict=True)
+        written = {file: each for file, each in images if each is not None}
+        names = [file.name for file in written]
+        try:
+            for file, each in written.items():
+                each.to_filename((staging.path / file.name).url)
+            staging.replace([file.name for file in old if file in written], names, call)
+        finally:
+            if not staging.is_moving():
+                staging.path.delete(names)
     n_maps = values.size // values.sizes.get("voxel", values.sizes.get("region"))
     show(
         {
@@ -99,6 +114,12 @@ def export(
             "Holds": counted(n_maps, "frame" if "time" in values.dims else "map"),
         }
     )
+
+
+def _check_cifti_ending(image: Any, out: Path) -> None:
+    is_series = image.nifti_header.get_intent()[0] == "ConnDenseSeries"
+    if not out.name.endswith(ending := _ENDINGS["cifti"][not is_series]):
+        raise InputError(f"This is {'a series' if is_series else 'no series'}, so OUT must end in {ending}.")
 
 
 def _check_options(kind: str, given: set[str]) -> None:
@@ -114,6 +135,8 @@ def _check_options(kind: str, given: set[str]) -> None:
 
 
 def _values(data: Any, model: Any, subject: str | None, options: dict[str, Any]) -> Any:
+    from dhyper.store.select import run_numbers
+
     into = options["into"]
     if image := options["image"]:
         image = tuple(image.replace("{hemi}", side) for side in "LR") if "{hemi}" in image else image
@@ -128,36 +151,71 @@ def _values(data: Any, model: Any, subject: str | None, options: dict[str, Any])
         return data["region"]
     if subject is None and data.sizes.get("subject", 1) > 1:
         raise InputError(f"There are {data.sizes['subject']} subjects. Choose one with --subject.")
-    runs = options["runs"] and [int(run) if run.isdecimal() else run for run in options["runs"]]
-    data = dhyper.select(data, subjects=subject, runs=runs)
+    everyone = data
+    if options["runs"]:
+        everyone = data.isel(time=data["run"].isin(run_numbers(data, options["runs"])).values)
+    data = dhyper.select(everyone, subjects=subject)
     if model is None:
-        return data["bold"]
-    if hasattr(data, "data_vars"):
-        return dhyper.project(data, model, into=into)
-    return model.inverse_transform(data.assign_coords(subject=[into]) if into else data)
+        values = data["bold"]
+    elif hasattr(data, "data_vars"):
+        values = dhyper.project(data, model, into=into)
+    else:
+        values = model.inverse_transform(data.assign_coords(subject=[into]) if into else data)
+    return values if options["allow_fitted"] else _unseen_rows(values, everyone, model)
 
 
-def _files(out: Path, form: str, *, overwrite: bool) -> list[Path]:
+def _seen(rows: "xr.DataArray | xr.Dataset") -> "np.ndarray":
+    """The time points that a fit saw, or all but saw, in any of these subjects."""
+    import numpy as np
+
+    seen = np.zeros(rows["time"].size, bool)
+    for name in {"fitted", "near_fitted"}.intersection(rows.coords):
+        seen |= rows[name].any(set(rows[name].dims) - {"time"}).values
+    return seen
+
+
+def _unseen_rows(values: "xr.DataArray", everyone: Any, model: Any) -> "xr.DataArray":
+    """One subject's rows without the runs that a fit saw. In a run that it saw in part, those rows are NaN.
+
+    So the frames keep their timing, and the files of different subjects stay in step.
+    """
+    import numpy as np
+    import xarray as xr
+
+    if "time" not in values.dims:
+        return values
+    run, present, seen = values["run"].values, values["has_time"].values.ravel(), _seen(values)
+    missed = ~np.isin(run, run[present])
+    if missed.any():  # a run that this subject lacks goes if it goes for the others
+        if model is not None and hasattr(everyone, "data_vars"):
+            known = everyone.sel(subject=everyone["subject"].isin(list(model.subjects_)))
+            everyone = model.transform(known, min_coverage=0)
+        seen |= missed & _seen(everyone)
+        present = present | missed & everyone["has_time"].values.reshape(-1, run.size).any(axis=0)
+    if not seen.any():
+        return values
+    kept = np.isin(run, run[present & ~seen]) | ~np.isin(run, run[seen])
+    if not (kept & ~missed).any():
+        raise LeakError(
+            "The model was fitted on all of these rows, where even noise agrees between subjects. Export a run "
+            "that was held out, as by `dhyper align --hold-out-runs`. To look at fitted rows, give --allow-fitted."
+        )
+    if not kept.all():
+        names = dict.fromkeys(values["run_name"].values[~kept])
+        warn(f"Run {listing(names)} is left out, since the model was fitted on it. --allow-fitted keeps it.")
+    if n_blank := np.count_nonzero(seen & kept):
+        warn(
+            f"The image has NaN in {counted(n_blank, 'frame')} that the model was fitted on, or close to those."
+        )
+    return values.where(xr.DataArray(~seen, dims="time")).isel(time=kept)
+
+
+def _files(out: Path, form: str) -> list[Path]:
     ending = next((each for each in _ENDINGS[form] if out.name.endswith(each)), None)
     if ending is None or (form == "nifti" and out.name.endswith(_ENDINGS["cifti"])):
         raise InputError(
             f"These data are {form.upper()}, so OUT must end in {' or '.join(_ENDINGS[form][:2])}."
         )
-    files = [out]
     if form == "gifti":
-        files = [out.with_name(f"{out.name.removesuffix(ending)}_hemi-{side}{ending}") for side in "LR"]
-    for file in files:
-        if file.exists() and not overwrite:
-            raise FileExistsError(f"{file} exists. Use another path, or --overwrite to replace it.")
-    return files
-
-
-def _save(images: dict[Path, Any]) -> None:
-    """All files appear once all are whole."""
-    folder = next(iter(images)).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".dhyper-", dir=folder) as staging:
-        for file, image in images.items():
-            image.to_filename(Path(staging, file.name))
-        for file in images:
-            os.replace(Path(staging, file.name), file)
+        return [out.with_name(f"{out.name.removesuffix(ending)}_hemi-{side}{ending}") for side in "LR"]
+    return [out]

@@ -13,7 +13,8 @@ from sklearn.base import clone
 import dhyper
 from dhyper.align.crossfit import Result, check_fits, cross_transform
 from dhyper.cli.info import describe_fit, describe_runs
-from dhyper.cli.results import FOLD, MODEL, REPORT, SCORE_COLUMNS, SHARED, TABLE, write_shared, write_table
+from dhyper.cli.results import FOLD, MODEL, REPORT, SCORE_COLUMNS, SHARED, TABLE, write_shared
+from dhyper.cli.tables import write_table
 from dhyper.cli.terminal import counted, show
 from dhyper.errors import TooLargeError, listing, warn
 from dhyper.evaluate.comparison import UNALIGNED, Tally, by_subject
@@ -21,7 +22,7 @@ from dhyper.evaluate.folds import Fold, by_runs, hold_out, plan_folds
 from dhyper.evaluate.null import null_folds
 from dhyper.evaluate.scorers import Correlation, Matching, Scorer, labels_differ
 from dhyper.store.location import Location
-from dhyper.store.select import select
+from dhyper.store.select import run_numbers as run_numbers
 from dhyper.store.shared import open_shared
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ class Job(NamedTuple):
         train = self.folds[0].split.train if self.holds_out else self.study
         model = clone(self.estimator).fit(train, store=(folder / MODEL).url)
         write_shared(model.transform(self.study), folder / SHARED, made_by(model, source))
-        tallies = [Tally(scorer, [self.method]) for scorer in self.scorers]
+        tallies = [Tally(scorer, [self.method], self.null_folds) for scorer in self.scorers]
         for fold, result in self._held_out(folder, model):
             is_null = fold.split.order is not None
             for tally in tallies:
@@ -143,6 +144,7 @@ class Job(NamedTuple):
             own = methods[self.method]
             columns |= {name: own["score"], f"{name}_unaligned": methods[UNALIGNED]["score"]}
             columns |= {f"{name}_null": own["null"], f"{name}_chance": own["chance"], _COUNTS[name]: own["n"]}
+            columns[f"{name}_null_sd"] = own.get("null_sd", np.nan)
         subjects = pd.Index([str(subject) for subject in self.study["subject"].values], name="subject")
         scores, counts = pd.DataFrame(columns).reindex(subjects, columns=SCORE_COLUMNS), _COUNTS.values()
         return scores.fillna(dict.fromkeys(counts, 0)).astype(dict.fromkeys(counts, int))
@@ -174,9 +176,6 @@ class Outcome(NamedTuple):
             click.echo(f"{title(name, self.window):26}" + "".join(f"{each:>14}" for each in cells))
         if all(np.isnan(mean[f"{name}_unaligned"]) for name in scored):
             click.echo("There is no score without alignment: the voxels do not correspond, or are too many.")
-        elif "isc" in scored[1:]:
-            better = scored[0].replace("_", " ")
-            click.echo(f"Compare by {better}: ISC averages components on one side, voxels on the other.")
         click.echo()
         show_results(folder, [MODEL, SHARED, TABLE, *[REPORT] * report])
 
@@ -192,9 +191,3 @@ def title(metric: str, window: int) -> str:
 
 def cell(value: float, metric: str) -> str:
     return "n/a" if np.isnan(value) else format(value, ".3f" if metric == "isc" else ".1%")
-
-
-def run_numbers(study: xr.Dataset, words: list[str]) -> list[int]:
-    """Digits are a run's number, and anything else its name."""
-    wanted = [int(word) if word.isdecimal() else word for word in words]
-    return np.unique(select(study, runs=wanted)["run"]).tolist()

@@ -1,41 +1,50 @@
-"""Writing results: a transformed study, the table of scores, and a folder that gets all of them or none."""
+"""A command's results: their names, the transformed study, and a folder that gets all of them or none."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
-import pandas as pd
+import click
 import xarray as xr
 
+from dhyper.cli.tables import write_table as write_table
 from dhyper.engine.blocks import Block, fetch, streams
 from dhyper.engine.graph import Graph
 from dhyper.errors import InputError
 from dhyper.evaluate.comparison import DETAILS, SUMMARY
 from dhyper.kernels.arrays import to_host
 from dhyper.store.array import StoredArray
-from dhyper.store.draft import Draft, check_space, check_target
+from dhyper.store.draft import Draft, add_to_record, check_space, check_target
 from dhyper.store.location import Location
+from dhyper.store.ownership import STAGING, store_files
 from dhyper.store.shared import KIND, declare_shared, finish_shared
+from dhyper.store.staging import Staging
 
 STUDY, MODEL, SHARED, TABLE, FOLD = "study.zarr", "model.zarr", "shared.zarr", "scores.tsv", "fold.zarr"
 COMPARISON, COMPARISON_SCORES = "comparison.tsv", "comparison_scores.tsv"
 GLM, BETAS = "glm.zarr", "betas.zarr"
 REPORT = "report.html"
 RSA, RSA_TABLE, RSA_GROUP = "rsa.zarr", "rsa.tsv", "rsa_group.tsv"
+ENSEMBLE, REGIONS, SAMPLES = "ensemble.zarr", "regions.tsv", "samples.tsv"
 SCORE_COLUMNS = [
     *("segment_matching", "segment_matching_unaligned", "segment_matching_chance", "isc", "isc_unaligned"),
     *("n_windows", "n_rows", "decoding", "decoding_unaligned", "decoding_chance", "n_labelled"),
     *("segment_matching_null", "isc_null", "decoding_null"),
+    *("segment_matching_null_sd", "isc_null_sd", "decoding_null_sd"),
 ]
 
-_STAGING = "unfinished.dhyper"
-_KINDS = {RSA: "model", GLM: "model", BETAS: "study", STUDY: "study", MODEL: "model", SHARED: KIND}
-_STARTS = {  # by which a file is known as dhyper's
+_KINDS = dict.fromkeys([RSA, GLM, MODEL, ENSEMBLE], "model") | {BETAS: "study", STUDY: "study", SHARED: KIND}
+# How a file is known as dhyper's. An ensemble's store holds the checksums of its files too, as some are images.
+_STARTS = {
     TABLE: "\t".join(["subject", *SCORE_COLUMNS[:3]]),
     COMPARISON: "\t".join(["method", "metric", *SUMMARY[:2]]),
     COMPARISON_SCORES: "\t".join(DETAILS[:4]),
     RSA_TABLE: "subject\tcondition\tother\tsimilarity",
     RSA_GROUP: "condition\tother\tsimilarity",
+    REGIONS: "region\t",
+    SAMPLES: "subject\trun\ttime\tlabel\t",
     REPORT: "<!DOCTYPE html><!-- a report by dhyper -->",
 }
 _FORMULA_STARTS = tuple("=+-@\t\r\n '")
@@ -68,29 +77,31 @@ def _write_block(stored: StoredArray, subject: int, block: Block) -> None:
     stored[subject, :, block.columns] = to_host(block.load())
 
 
-def write_table(table: pd.DataFrame, file: Location) -> None:
-    """Write a table and its index as TSV."""
-    table = table.reset_index()
-    for name in table.columns.intersection(["subject", "condition", "other"]):
-        # A spreadsheet runs a cell that starts like a formula, unless an apostrophe marks it as text.
-        table[name] = [f"'{each}" if each.startswith(_FORMULA_STARTS) else each for each in table[name]]
-    text = table.to_csv(sep="\t", na_rep="n/a", float_format="%.6g", index=False, lineterminator="\n")
-    file.fs.pipe_file(file.url, text.encode())
-
-
 def check_outside_stores(target: Location) -> None:
-    """What is written into a store would go with it, when that is replaced."""
-    parts = target.url.split("/")
-    for end in range(len(parts) - 1, 1 if target.is_local else 2, -1):
+    """Results do not belong among a store's arrays, where other programs would stumble on them."""
+    parent = target.parent
+    while parent:
         with suppress(PermissionError):  # as above one's own prefix in a bucket
-            if kind := (parent := Location("/".join(parts[:end]))).kind():
+            if kind := parent.kind():
                 raise InputError(f"{target} is inside the {kind} store {parent}. Use a path outside it.")
+        parent = parent.parent
 
 
 def check_folder(path: Location) -> None:
-    if path.fs.isfile(path.url):
+    if path.is_file():
         raise FileExistsError(f"{path} is a file, and a folder for the results is needed.")
-    check_outside_stores(path / _STAGING)
+    check_outside_stores(path / STAGING)
+
+
+def this_call() -> str:
+    """Text that is the same whenever the running command is given the same arguments."""
+    context = click.get_current_context()
+    given = json.dumps([context.info_name, context.params], sort_keys=True, default=_argument_text)
+    return hashlib.sha256(given.encode()).hexdigest()
+
+
+def _argument_text(value: object) -> str:
+    return str(getattr(value, "__qualname__", value))  # a function's own text holds its address
 
 
 class Folder:
@@ -109,69 +120,96 @@ class Folder:
         command: str = "",
         no_report: bool = False,
     ) -> None:
-        self.path, self.staging = path, path / _STAGING
+        self._staging, self._call = Staging(path), this_call()
+        self.path, self.staging = path, self._staging.path
         self._signature = f"{_STARTS[REPORT]}<!-- {command} -->".encode()
-        if no_report and not _starts_with(path / REPORT, self._signature):
-            names = [name for name in names if name != REPORT]
-        self._names, self._overwrite = names, overwrite
+        self._names, self._overwrite, self._no_report = names, overwrite, no_report
+        self._only_report_left = self._entered = False
         check_folder(path)
-        self._check_targets()
-        self._is_new = not path.exists()
+        if not self.staging.exists():  # else results may be on the move, and are checked under the lock
+            self._old_files()
 
     def __enter__(self) -> Self:
-        try:
-            self.staging.fs.makedirs(self.staging.url, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"{self.path} cannot be written ({error.strerror}). Use another folder."
-            ) from None
-        self._keep_checkpoints()
+        with ExitStack() as stack:
+            stack.enter_context(self._staging)
+            self._overwrite |= self._staging.was_cut_short(self._call)
+            self._staging.reserve([name for name in self._names if name in _KINDS])
+            self._old_files()
+            self._clear_staging(keep_checkpoints=True)
+            self._lock, self._entered = stack.pop_all(), True
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error is None:
-            self._publish()
-        elif self._keep_checkpoints():
-            return
-        self.staging.remove()
-        if self._is_new and self.path.is_vacant():
-            self.path.remove()
+        self._entered = False
+        with self._lock:
+            self._staging.check_held()
+            try:
+                if error is None or (self._only_report_left and isinstance(error, Exception)):
+                    self._publish()
+            finally:
+                if not self._staging.is_moving():
+                    self._clear_staging(keep_checkpoints=error is not None)
 
-    def add_report(self, page: bytes) -> None:
-        """It comes afterwards, so that a failure to make it does not lose the other results."""
-        signed = self._signature + page.removeprefix(_STARTS[REPORT].encode())
-        self.path.fs.pipe_file((self.path / REPORT).url, signed)
+    def add_report(self, make_page: Callable[[], bytes] | bytes) -> None:
+        """Call it last. A failure to make the page then loses none of the other results."""
+        self._only_report_left = True
+        page = make_page() if callable(make_page) else make_page
+        folder = self.staging if self._entered else self.path
+        (folder / REPORT).write(self._signature + page.removeprefix(_STARTS[REPORT].encode()))
 
-    def _keep_checkpoints(self) -> bool:
-        """Remove the other staged results, and say whether there is any checkpoint."""
-        staged = [self.staging / name for name in (*self._names, FOLD)]
-        kept = [store for store in staged if store.exists() and _is_resumable(store)]
-        for store in set(staged).difference(kept):
-            store.remove()
-        return bool(kept)
+    def _clear_staging(self, *, keep_checkpoints: bool) -> None:
+        staged = self.staging.entries()
+        for store in (self.staging / name for name in (*_KINDS, FOLD) if name in staged):
+            if not (keep_checkpoints and _is_resumable(store)):
+                store.remove()
+        files = [name for name in {*self._names, *_STARTS} if staged.get(name) == "file"]
+        self.staging.delete(files)
 
-    def _check_targets(self) -> None:
+    def _old_files(self) -> list[str]:
+        """The files that the new results replace. Anything else that has a result's name is refused."""
+        files = []
         for name in self._names:
             target = self.path / name
+            if name == REPORT and self._no_report and not _starts_with(target, self._signature):
+                continue
+            if target.is_link():
+                raise FileExistsError(f"{target} is a link, so it is left alone. Use another folder.")
             if name in _KINDS:
                 check_target(target, _KINDS[name], overwrite=self._overwrite)
-            elif target.exists() and not _starts_with(target, _STARTS[name].encode()):
-                raise FileExistsError(f"{target} is not dhyper's, so it is left alone. Use another folder.")
-            elif name == REPORT and target.exists() and not _starts_with(target, self._signature):
-                raise FileExistsError(f"{target} is another command's. Use another folder, or --no-report.")
-            elif target.exists() and not self._overwrite:
-                raise FileExistsError(f"{target} exists. Use another folder, or --overwrite to replace it.")
+                files += [f"{name}/{file}" for file in store_files(target)]
+            elif target.exists():
+                self._check_replaceable(target)
+                files.append(name)
+        return files
+
+    def _check_replaceable(self, file: Location) -> None:
+        if not self._is_dhypers(file):
+            raise FileExistsError(
+                f"{file} is not dhyper's, so it is left alone. Move it, or use another folder."
+            )
+        if file.name == REPORT and not _starts_with(file, self._signature):
+            raise FileExistsError(f"{file} is another command's. Use another folder, or --no-report.")
+        if not self._overwrite:
+            raise FileExistsError(f"{file} exists. Use another folder, or --overwrite to replace it.")
+
+    def _is_dhypers(self, file: Location) -> bool:
+        if ENSEMBLE in self._names and file.name != REPORT:
+            if (record := (self.path / ENSEMBLE).record()) is None:
+                return False
+            if "checksums" in record:  # format 1 has none
+                return bool(record["checksums"].get(file.name) == _checksum(file))
+        return file.name in _STARTS and _starts_with(file, _STARTS[file.name].encode())
 
     def _publish(self) -> None:
-        """All the old results go before any new one comes, so that two runs are never mixed."""
-        self._check_targets()
-        for name in reversed(self._names):
-            if (self.path / name).exists():
-                (self.staging / f"old-{name}").remove()
-                (self.path / name).move(self.staging / f"old-{name}")
-        for name in self._names:
-            if (self.staging / name).exists():  # some results are made only for some input
-                (self.staging / name).move(self.path / name)
+        staged = self.staging.entries()  # some results are made only for some input
+        stores = [name for name in self._names if name in staged and name in _KINDS]
+        files = [name for name in self._names if name in staged and name not in _KINDS]
+        if ENSEMBLE in stores:
+            add_to_record(
+                self.staging / ENSEMBLE, checksums={name: _checksum(self.staging / name) for name in files}
+            )
+        files += [f"{name}/{file}" for name in stores for file in store_files(self.staging / name)]
+        self._staging.replace(self._old_files(), files, self._call)
 
 
 def _is_resumable(store: Location) -> bool:
@@ -179,5 +217,9 @@ def _is_resumable(store: Location) -> bool:
     return record is not None and not record["complete"] and record.get("resume_key") is not None
 
 
+def _checksum(file: Location) -> str:
+    return hashlib.sha256(file.read()).hexdigest()
+
+
 def _starts_with(file: Location, start: bytes) -> bool:
-    return bool(file.fs.isfile(file.url) and file.fs.cat_file(file.url, 0, len(start)) == start)
+    return file.is_file() and file.fs.cat_file(file.url, 0, len(start)) == start

@@ -15,6 +15,7 @@ from zipfile import BadZipFile
 import dask
 import numpy as np
 from dask.task_spec import Task, TaskRef
+from dask.tokenize import tokenize
 from distributed import LocalCluster
 
 from dhyper.engine.graph import Graph, active_client, batches, call
@@ -112,12 +113,11 @@ class Shelves:
         if folder is None:
             held = graph.persist([graph.add(summarise, makers[subject](graph)) for subject in subjects], step)
             return Shelf(dict(zip(subjects, held, strict=True)), item_bytes)
-        name = checkpoint if lasting else uuid4().hex
+        name = tokenize(checkpoint) if lasting else uuid4().hex  # by which it is known as dhyper's
         files = {subject: folder / f"{name}-{n}.npz" for subject, n in zip(subjects, itertools.count())}
         if wanted := [subject for subject in subjects if not (lasting and files[subject].exists())]:
             advice = "Put the model's store, or Dask's temporary-directory, on a larger disk."
             check_space(folder, item_bytes * len(wanted), advice)
-            folder.fs.makedirs(folder.url, exist_ok=True)
             graph.compute([graph.add(shelve, makers[each](graph), files[each]) for each in wanted], step)
         return Shelf({subject: _File(file) for subject, file in files.items()}, item_bytes)
 
@@ -149,10 +149,8 @@ def summarise(value: Any) -> Any:
 
 
 def shelve(value: Any, file: Location) -> None:
-    draft = Location(f"{file}.{uuid4().hex}")
-    with draft.open("wb") as opened:
+    with file.replacing() as opened:
         np.savez(opened, **_flat(value, ""))
-    draft.move(file)
 
 
 def _flat(value: Any, prefix: str) -> dict[str, Any]:

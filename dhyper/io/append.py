@@ -8,20 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
+import zarr
+from dask.tokenize import tokenize
 
 from dhyper.engine.blocks import Block, Stream, fetch, fetch_rows, gather, streams
 from dhyper.engine.graph import Graph, batches
 from dhyper.errors import InputError, listing
 from dhyper.io import writer
 from dhyper.io.layout import Layout, count_regions
+from dhyper.io.repeats import check_distinct_scans
 from dhyper.io.scan import is_path
 from dhyper.io.surfaces import STRUCTURES, placed_coordinates
 from dhyper.io.timeline import Timeline
 from dhyper.store.array import StoredArray, open_arrays
+from dhyper.store.columns import columns_of, stretches_of
 from dhyper.store.draft import Draft, check_space
-from dhyper.store.location import RECORD, Location, StoreLike
+from dhyper.store.labels import check_spellings
+from dhyper.store.location import Location, StoreLike
+from dhyper.store.ownership import METADATA, array_files
 from dhyper.store.schema import DERIVED_FIELDS, FIELDS, KIND_KEY, PADDING, SURFACE_FIELDS, VERSION_KEY
-from dhyper.store.study import PER_SUBJECT, declare_study, finish_study, open_study
+from dhyper.store.staging import Staging, check_not_reserved
+from dhyper.store.study import PER_SUBJECT, declare_study, open_study, write_coordinates
 
 _NOWHERE = -1
 _BLANK: dict[str, Any] = {"has_voxel": False, "voxel_id": PADDING, "voxel_mean": np.nan, "voxel_std": np.nan}
@@ -40,45 +47,84 @@ def append_subjects(store: StoreLike, study: Any) -> xr.Dataset:
     """Add the subjects of `study`, or of its store, to the study at `store`, and open that anew.
 
     Runs are matched by name, and rows by their place in the run. What a newcomer lacks is absent. The store
-    changes all at once, or not at all. Its data are not copied unless a newcomer needs more columns.
+    changes all at once, or not at all. The data of the subjects who are there are neither copied nor rewritten,
+    unless the store is a selection that xarray saved, which is first brought into dhyper's own chunks.
     """
     location = Location.of(store)
-    old = _whole(open_study(location), str(location))
+    location.check("study")
     new = _whole(open_study(study) if is_path(study) else study, "study")
-    _check_nothing_else(location, old)
+    call = tokenize(list(map(str, new["subject"].values)), new["row_id"].values)
+    check_not_reserved(location)
+    with Staging(location) as staging:
+        if staging.was_cut_short(call):
+            staging.acknowledge()
+        else:
+            _append(staging, new, call)
+        return open_study(location)
+
+
+def _append(staging: Staging, new: xr.Dataset, call: str) -> None:
+    location = staging.folder
+    old, earlier = _whole(open_study(location), str(location)), open_arrays(location)
+    _check_no_other_arrays(location)
     _check_alike(old, new)
-    n_old = old.sizes["subject"]
+    n_old, old_width = old.sizes["subject"], old.sizes["voxel"]
     parts = [_Part(each, first, *_matched(old, each)) for each, first in [(old, 0), (new, n_old)]]
     keys = [_column_keys(each) for each in (old, new)]
     layout = None  # while all keep their columns
     if not np.array_equal(keys[0], keys[1]):
         counts = [count_regions(keys[1][ids != PADDING]) for ids in fetch_rows(new["voxel_id"].data)]
         layout = Layout.fitting([count_regions(keys[0]), *counts])
-    stays = layout is None or np.array_equal(np.repeat(*layout), keys[0])
     coordinates = _coordinates(parts, layout)
-    sizes = (
-        len(coordinates["subject"]),
-        old.sizes["time"],
-        len(coordinates["voxel_region"]),
-        old.sizes["scan"],
+    check_distinct_scans(coordinates)
+    check_spellings(
+        {"the store": old["label"].values.ravel(), "the new subjects": new["label"].values.ravel()}
     )
+    width = len(coordinates["voxel_region"])
+    sizes = (len(coordinates["subject"]), old.sizes["time"], width, old.sizes["scan"])
     writer.check_writer_memory(*sizes[1:3])
 
-    earlier = open_arrays(location)
-    with Draft(location, "study", overwrite=True) as draft:
-        stored = declare_study(draft, *sizes)
-        if stays and all(earlier[name].is_like(array) for name, array in stored.items()):
-            for name, array in stored.items():
-                earlier[name].link_into(array)
-            parts, keys = parts[1:], keys[1:]
-        n_copied = sizes[0] - parts[0].first
-        check_space(draft.location, writer.study_bytes(n_copied, *sizes[1:]), "Use a larger disk.")
-        for part, own in zip(parts, keys, strict=True):
-            _copy(part, own, layout, stored)
-        if location.stamp() != earlier["bold"].stamp:
-            raise InputError(f"Another job has replaced {location} meanwhile. Append again.")
+    record = location.record()
+    order = _column_order(record, keys[0], layout) if record else np.arange(width)
+    to_stored = np.argsort(order)
+    coordinates |= {
+        name: coordinates[name][to_stored] for name in ("voxel_region", "structure") if name in coordinates
+    }
+    widths = (record or {}).get("widths", []) + [[n_old, old_width]] * bool(record and width > old_width)
+    details = (
+        {"widths": widths, "stretches": stretches_of(order)} if widths or (np.diff(order) < 0).any() else {}
+    )
+    # The masks and means have one chunk for each subject, which must be as wide as the study.
+    kept = [name for name in ("bold", *PER_SUBJECT) if record and (width == old_width or name not in _BLANK)]
+
+    with Draft(location, "study", overwrite=True, staging=staging) as draft:
+        stored = declare_study(draft, *sizes, like=earlier["bold"] if record else None)
+        n_written = sizes[0] - (n_old if kept else 0)
+        check_space(draft.location, writer.study_bytes(n_written, *sizes[1:]), "Use a larger disk.")
+        _copy(
+            parts[0], keys[0], layout, to_stored, {name: stored[name] for name in stored if name not in kept}
+        )
+        _copy(parts[1], keys[1], layout, to_stored, stored)
         warnings = [text for each in (old, new) for text in _made_by(each).get("warnings", [])]
-        return finish_study(draft, coordinates, _made_by(old) | ({"warnings": warnings} if warnings else {}))
+        made_by = _made_by(old) | ({"warnings": warnings} if warnings else {})
+        users = {name: value for name, value in old.attrs.items() if name not in (KIND_KEY, VERSION_KEY)}
+        chunks = [
+            file for name in kept for file in array_files(location, name) if file.startswith(f"{name}/c/")
+        ]
+        draft.commit(
+            users | write_coordinates(draft, coordinates, made_by), keep=chunks, call=call, **details
+        )
+
+
+def _column_order(record: Mapping[str, Any], keys: np.ndarray, layout: Layout | None) -> np.ndarray:
+    """Where each column of the study is stored. Those that the newcomers add come after all that are there."""
+    order = columns_of(record.get("stretches", [(0, len(keys))]))
+    if layout is None:
+        return order
+    order = layout.place(order, keys)
+    added = order == PADDING
+    order[added] = len(keys) + np.arange(added.sum())
+    return order
 
 
 def _made_by(study: xr.Dataset) -> dict[str, Any]:
@@ -93,13 +139,16 @@ def _whole(study: Any, what: str) -> xr.Dataset:
     return study.transpose("subject", "time", "scan", "voxel", ...)
 
 
-def _check_nothing_else(location: Location, study: xr.Dataset) -> None:
-    """The store is replaced, and only a study's own fields go into the new one."""
-    entries = {entry.rstrip("/").rpartition("/")[2] for entry in location.fs.ls(location.url, detail=False)}
-    own = {*FIELDS, *SURFACE_FIELDS, *DERIVED_FIELDS, RECORD, "zarr.json", "made_by", KIND_KEY, VERSION_KEY}
-    if others := sorted(name for name in {*entries, *study.attrs} - own if not name.startswith(".")):
+def _check_no_other_arrays(location: Location) -> None:
+    """An array that a user has added along the subjects or voxels would no longer fit."""
+    group = zarr.open_group(location.for_zarr, mode="r", zarr_format=3, use_consolidated=False)
+    others = set(location.entries()).difference(FIELDS, SURFACE_FIELDS, DERIVED_FIELDS)
+    nodes = {name: group[name] for name in sorted(others) if (location / name / METADATA).exists()}
+    dims = {name: getattr(node.metadata, "dimension_names", None) or () for name, node in nodes.items()}
+    if names := [name for name in dims if {"subject", "voxel"}.intersection(dims[name])]:
         raise InputError(
-            f"{location} also holds {listing(others)}, which appending would lose. Move that out."
+            f"{location} also holds the array {listing(names)}, which has no values for the new subjects. "
+            "Move it out, and add it again afterwards."
         )
 
 
@@ -170,20 +219,33 @@ def _coordinates(parts: list[_Part], layout: Layout | None) -> dict[str, np.ndar
                 )
     absent = Timeline([""], ["1"], [1], [np.nan]).coordinates
     blanks = {name: each.flat[0] for name, each in absent.items()} | dict.fromkeys(DERIVED_FIELDS, "")
+    blanks["confounds_removed"] = False
     coordinates = {str(name): each.values for name, each in old.coords.items() if "subject" not in each.dims}
     for name, (dims, *_) in (FIELDS | DERIVED_FIELDS).items():
-        if dims[0] == "subject" and name in old.coords and name not in (*PER_SUBJECT, "confounds_removed"):
+        if dims[0] == "subject" and name in old.coords and name not in PER_SUBJECT:
             values = [part.study[name].values for part in parts]
             if dims[1:]:
                 places = parts[1].rows if dims[1] == "time" else parts[1].scans
                 values[1] = _taken(values[1], places, 1, blanks[name])
             coordinates[name] = np.concatenate(values)
+    for run in np.unique(coordinates["run"]):  # it holds for whole runs, a short one's tail included
+        rows, removed = coordinates["run"] == run, coordinates["confounds_removed"]
+        removed[:, rows] = removed[:, rows].any(axis=1, keepdims=True)
     coordinates["subject"] = np.array(list(map(str, coordinates["subject"])), object)
     return coordinates | (placed_coordinates(layout, names) if layout else {})
 
 
-def _copy(part: _Part, keys: np.ndarray, layout: Layout | None, stored: Mapping[str, StoredArray]) -> None:
-    sources = {name: streams(part.study[name].data) for name in ("bold", *_BLANK)}
+def _copy(
+    part: _Part,
+    keys: np.ndarray,
+    layout: Layout | None,
+    to_stored: np.ndarray,
+    stored: Mapping[str, StoredArray],
+) -> None:
+    """Write a part's subjects into these arrays."""
+    if not stored:
+        return
+    sources = {name: streams(part.study[name].data) for name in ("bold", *_BLANK) if name in stored}
     own_ids = fetch_rows(part.study["voxel_id"].data)
     for group in batches(range(part.study.sizes["subject"]), 64):
         graph, writes = Graph(), []
@@ -193,13 +255,15 @@ def _copy(part: _Part, keys: np.ndarray, layout: Layout | None, stored: Mapping[
             if layout:  # the store's own subjects keep their padding, so that their columns stay in step
                 kept = (ids != PADDING) | (part.first == 0)
                 columns = layout.place(columns[kept], keys[kept])
-            add = partial(_add_shard, graph, stored["bold"], index, sources["bold"][number], rows)
-            writes += [add(shard.start, columns[shard]) for shard in writer.shards(stored["bold"])]
+            columns = columns[to_stored]
+            if "bold" in stored:
+                add = partial(_add_shard, graph, stored["bold"], index, sources["bold"][number], rows)
+                writes += [add(shard.start, columns[shard]) for shard in writer.shards(stored["bold"])]
             shared = graph.share(columns)
             for name in _BLANK:
                 whole = sources[name][number].whole(graph)
                 writes.append(graph.add(_write_field, stored[name], index, whole, part.scans, shared))
-            for name in ("events", "confounds"):
+            for name in {"events", "confounds"}.intersection(stored):
                 stored[name][index] = _taken(fetch(part.study[name].data[number]), part.scans, 0, "")
         graph.compute(writes, "Writing the study")
 

@@ -13,8 +13,9 @@ from dask.tokenize import tokenize
 
 from dhyper.errors import StoreError
 from dhyper.store.lazy import read_lazily
-from dhyper.store.location import SCRATCH, Location
-from dhyper.store.schema import disk_dtype, lost_value
+from dhyper.store.location import Location
+from dhyper.store.ownership import METADATA, SCRATCH, STAGING
+from dhyper.store.schema import LOST_FLOAT, disk_dtype, lost_value
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,6 @@ class StoredArray:
 
     def __getitem__(self, key: Any) -> np.ndarray:
         """Read with one integer, slice or integer array per axis."""
-        self._check_stamp()
         key = (key if isinstance(key, tuple) else (key,)) + (slice(None),) * self.ndim
         key = key[: self.ndim]
         try:
@@ -68,11 +68,29 @@ class StoredArray:
         except (PermissionError, MemoryError, IndexError):
             raise
         except Exception as error:
-            raise self._damaged(self._find_damage(key), error) from None
-        lost = self.kind == "str" or self.kind == "bool" or self.dtype.kind == "i"
-        if lost and np.any(values == lost_value(self.kind)):
-            raise self._damaged(self.name, "a chunk is missing")
+            self._check_stamp()
+            raise self.damaged(self._find_damage(key), error) from None
+        self._check_stamp()  # afterwards, since a store loses its stamp before any of its chunks
+        if self.dtype.kind != "f" or not self.native:
+            self._check_filled(values, key)
         return values.astype(self.dtype, copy=False)
+
+    def _check_filled(self, values: np.ndarray, key: tuple[Any, ...]) -> None:
+        """A lost chunk reads as the fill value, which valid data do not hold."""
+        is_float = self.dtype.kind == "f"
+        if self.dtype.kind in "bifT" and np.any(
+            values == (LOST_FLOAT if is_float else lost_value(self.kind))
+        ):
+            missing = [name for name in self._files(key) if not (self.store / name).exists()]
+            if missing or not is_float:
+                raise self.damaged(missing[0] if missing else self.name, "it is missing")
+
+    def absent_chunks(self) -> dict[str, tuple[slice, ...]]:
+        """The files that are not there, and the part of the array that each would hold."""
+        found = {f"{self.name}/{file}" for file in (self.store / self.name).files()}
+        return {
+            name: part for name, part in self._files((slice(None),) * self.ndim).items() if name not in found
+        }
 
     def __setitem__(self, key: Any, values: Any) -> None:
         """Write whole shards, or whole chunks where there are none: tasks that share one lose data."""
@@ -98,19 +116,6 @@ class StoredArray:
                 _write_checked(file, np.ascontiguousarray(chunk, self.dtype.newbyteorder("<")))
                 entry[:] = start, file.tell() - start
             _write_checked(file, table)
-
-    def is_like(self, other: "StoredArray") -> bool:
-        """Whether the two have the same files for the same subject."""
-        forms = [(each.native, each.kind, each.shape[1:], each.chunks, each.shards) for each in (self, other)]
-        return forms[0] == forms[1]
-
-    def link_into(self, other: "StoredArray") -> None:
-        """Make these the first subjects of an array that `is_like` this one, without reading them."""
-        for name in self._files((slice(None),) * self.ndim):
-            try:
-                (self.store / name).link(other.store / name)
-            except FileNotFoundError:
-                raise self._damaged(name, "it is missing") from None
 
     def _zarr(self, mode: Any = "r") -> zarr.Array:
         return zarr.open_array(self.store.for_zarr, path=self.name, mode=mode, zarr_format=3)
@@ -180,7 +185,7 @@ class StoredArray:
                 return name
         return next(iter(files), self.name)
 
-    def _damaged(self, name: str, cause: Any) -> StoreError:
+    def damaged(self, name: str, cause: Any) -> StoreError:
         return StoreError(f"{self.store / name} is damaged ({cause}). Restore the store or make it again.")
 
 
@@ -210,7 +215,10 @@ def open_arrays(store: Location) -> dict[str, StoredArray]:
     name, arrays = "", {}
     try:
         group = zarr.open_group(store.for_zarr, mode="r", zarr_format=3, use_consolidated=False)
-        for name in record["arrays"] if record else group.array_keys():
+        saved = (
+            name for name in sorted(store.entries()) if name != STAGING and (store / name / METADATA).exists()
+        )
+        for name in record["arrays"] if record else saved:
             arrays[name] = group[name]
     except (KeyError, ValueError, TypeError):
         raise StoreError(

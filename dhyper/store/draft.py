@@ -1,9 +1,11 @@
 """Writing a store all or nothing."""
 
 import errno
+import json
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -19,8 +21,19 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 from dhyper._version import __version__
 from dhyper.errors import InputError, StoreError, TooLargeError, listing
 from dhyper.store.array import StoredArray
-from dhyper.store.location import RECORD, SCRATCH, Location, StoreLike
+from dhyper.store.location import Location, StoreLike
+from dhyper.store.ownership import (
+    METADATA,
+    RECORD,
+    RECORD_FILE,
+    SCRATCH,
+    STAGING,
+    array_files,
+    array_names,
+    store_files,
+)
 from dhyper.store.schema import FORMAT_VERSION, KIND_KEY, VERSION_KEY, disk_dtype, dtype_name, lost_value
+from dhyper.store.staging import Staging, check_not_reserved
 
 _PATIENCE_SECONDS = 5  # a network file system shows a new file to other machines a little later
 
@@ -33,9 +46,10 @@ def codecs(dtype: str) -> list[Any]:
 def check_target(store: StoreLike | Location, kind: str, *, overwrite: bool) -> bool:
     """Refuse a target that may not be written, and say whether a finished store stands there."""
     target = Location.of(store)
-    if target.is_vacant():
+    found = target.kind()
+    if found is None and target.is_vacant():
         return False
-    if target.kind() != kind:
+    if found != kind:
         raise FileExistsError(
             f"{target} exists and is not a dhyper {kind}, so it is left alone. Use another path."
         )
@@ -45,6 +59,9 @@ def check_target(store: StoreLike | Location, kind: str, *, overwrite: bool) -> 
         raise FileExistsError(
             f"{target} exists. Use another path, or overwrite=True (--overwrite) to replace it."
         )
+    names = [RECORD, SCRATCH, *array_names(target)] if not finished else [RECORD, *array_names(target)]
+    if links := [each for each in (target, *(target / name for name in names)) if each.is_link()]:
+        raise FileExistsError(f"{links[0]} is a link, so it is left alone. Use another path.")
     return finished
 
 
@@ -75,10 +92,11 @@ def _blind_workers(location: Location, stamp: str) -> list[str]:
 class Draft:
     """A store being written, as a context manager. Nothing opens it before `commit`.
 
-    A new store is written in place, and its completion mark last. A replacement is written beside the old
-    store, which stays whole until the new one is. Leaving the context without a commit removes the draft,
-    unless it has a `resume_key` and the input was not at fault: a draft with the same key then takes over
-    its `scratch` folder. A writer that is `keyed_later` takes over any draft, until it calls `claim`.
+    A new store is written in place, and its completion mark last. A replacement is written in the old store's
+    staging folder, and the old store stays whole until the new one is. Leaving the context without a commit
+    removes what was written, unless there is a `resume_key` and the input was not at fault: a writer with the
+    same key then takes over the `scratch` folder. One that is `keyed_later` takes over any, until it calls
+    `claim`. A caller that holds the store's lock already passes it as `staging`.
     """
 
     def __init__(
@@ -90,44 +108,62 @@ class Draft:
         resume_key: str | None = None,
         keyed_later: bool = False,
         by_workers: bool = True,
+        staging: Staging | None = None,
     ) -> None:
-        self._by_workers, self._keyed_later = by_workers, keyed_later
+        self._by_workers, self._keyed_later, self._overwrite = by_workers, keyed_later, overwrite
         self.target = Location.of(store)
         self._record: dict[str, Any] = {KIND_KEY: kind, "complete": False, "resume_key": resume_key}
+        self._staging, self._is_locked = staging or Staging(self.target), staging is not None
         self._replaces = check_target(self.target, kind, overwrite=overwrite)
-        self.location = self._beside("partial") if self._replaces else self.target
-        self.scratch = self.location / SCRATCH
+        self.other_scratch: Location | None = None  # a folder outside the store, to use instead of its own
         self._arrays: list[str] = []
 
+    @property
+    def location(self) -> Location:
+        """Where the arrays are written."""
+        return self._staging.path if self._replaces else self.target
+
+    @property
+    def scratch(self) -> Location:
+        return self.other_scratch or self.location / SCRATCH
+
     def __enter__(self) -> Self:
-        if not self._replaces:  # another job may have finished there since
-            check_target(self.target, self._record[KIND_KEY], overwrite=False)
+        with ExitStack() as stack:
+            if not self._is_locked:
+                check_not_reserved(self.target)
+                stack.enter_context(self._staging)
+            # Another job may have finished there since.
+            self._replaces = check_target(self.target, self._record[KIND_KEY], overwrite=self._overwrite)
+            self._start()
+            self._lock = stack.pop_all()
+        return self
+
+    def _start(self) -> None:
         earlier = self.location.record() or {}
-        if self._keyed_later:
-            self._record["resume_key"] = earlier.get("resume_key")
-        key = self._record["resume_key"]
+        key = earlier.get("resume_key") if self._keyed_later else self._record["resume_key"]
         resumes = key is not None and earlier.get("resume_key") == key
-        self._record["stamp"] = earlier["stamp"] if resumes else uuid4().hex
+        self._record |= {"stamp": earlier["stamp"] if resumes else uuid4().hex, "resume_key": key}
         try:
-            if not resumes and not self.location.is_vacant():
-                self._clear(self.location)
+            if earlier and not resumes:
+                self._empty()
             self._write_record()
+            _write_group(self.location, {})
         except OSError as error:
-            with suppress(OSError):
-                if self.location.record() is None:  # half a record would pass for someone else's folder
-                    (self.location / RECORD).remove()
+            if not resumes:
+                with suppress(OSError):
+                    self._discard()
+                    self.location.remove_empty([RECORD])
             self._refuse_if_full(error)
             raise InputError(
-                f"{self.location} cannot be written ({error.strerror}). Use another folder."
+                f"{self.target} cannot be written ({error.strerror}). Use another folder."
             ) from None
         if self._by_workers and (blind := _blind_workers(self.location, self._record["stamp"])):
             if not resumes:
-                self._clear(self.location)
+                self._discard()
             raise StoreError(
                 f"Worker {listing(blind, 3)} cannot see {self.target}. Put it on a file system or in an object "
                 "store that the client and all workers share, under the same path."
             )
-        return self
 
     def claim(self, key: str) -> str:
         """Set the resume key, and return the stamp. That is an earlier draft's only if its key was the same."""
@@ -144,10 +180,10 @@ class Draft:
             isinstance(error, InputError) and not self._keyed_later
         )  # else the draft is not its own yet
         resumable = self._record["resume_key"] is not None and not at_fault
-        if not self._record["complete"] and not resumable:
-            found = self.location.record() or {}  # a twin with the same key may have finished meanwhile
-            if found.get("stamp") == self._record["stamp"] and not found["complete"]:
-                self._clear(self.location)
+        with self._lock:
+            finished = self._staging.is_moving() if self._replaces else self._record["complete"]
+            if not finished and not resumable and self.location.stamp() == self._record["stamp"]:
+                self._discard()
         self._refuse_if_full(error)
 
     def _refuse_if_full(self, error: BaseException | None) -> None:
@@ -167,6 +203,8 @@ class Draft:
         shards: tuple[int, ...] | None = None,
     ) -> StoredArray:
         """Declare an array, for tasks to fill. Every chunk of it must be written."""
+        # Zarr's own overwrite would delete every file there, and take the path for a pattern.
+        self.location.delete(array_files(self.location, name))
         array = zarr.create_array(
             self.location.for_zarr,
             name=name,
@@ -178,14 +216,13 @@ class Draft:
             fill_value=lost_value(dtype),
             dimension_names=dims,
             attributes={"dtype": "bool"} if dtype == "bool" else {},
-            overwrite=True,
         )
         self._arrays.append(name)
         return StoredArray.describe(array, self.location, self._record["stamp"], native=True)
 
     def resumed_array(self, name: str, *declaration: Any) -> StoredArray:
         """As `array`, but with the chunks that a stopped draft of the same `resume_key` wrote."""
-        if not (self.location / name / "zarr.json").exists():
+        if not (self.location / name / METADATA).exists():
             return self.array(name, *declaration)
         self._arrays.append(name)
         array = zarr.open_array(self.location.for_zarr, path=name, mode="r", zarr_format=3)
@@ -206,63 +243,71 @@ class Draft:
         if values.size:
             array[...] = values
 
-    def commit(self, attributes: dict[str, Any], **details: Any) -> Location:
-        """Finish the store. `details` go in its record; `attributes` are the ones that xarray sees."""
-        if self.location.stamp() != self._record["stamp"]:
-            raise InputError(
-                f"Another job has written to {self.location} meanwhile. Give each its own store."
-            )
-        self.scratch.remove()
-        identity = {KIND_KEY: self._record[KIND_KEY], VERSION_KEY: FORMAT_VERSION}
-        zarr.open_group(self.location.for_zarr, mode="r+").update_attributes(identity | attributes)
-        self._arrays = list(dict.fromkeys(self._arrays))
+    def commit(
+        self, attributes: dict[str, Any], *, keep: Sequence[str] = (), call: str | None = None, **details: Any
+    ) -> Location:
+        """Finish the store. `details` go in its record; `attributes` are the ones that xarray sees.
+
+        The files `keep` of the store that is replaced become part of this one. `call` is for `Staging.replace`.
+        """
+        self._staging.check_held()
+        if (
+            self.location.stamp() != self._record["stamp"]
+        ):  # where a file system locks within one machine only
+            raise InputError(f"Another job has written to {self.target} meanwhile. Give each its own store.")
+        self._drop_scratch()
+        unused = set(array_names(self.location)).difference(self._arrays)  # of a stopped job with other input
+        self.location.delete([file for name in unused for file in array_files(self.location, name)])
+        _write_group(
+            self.location, {KIND_KEY: self._record[KIND_KEY], VERSION_KEY: FORMAT_VERSION} | attributes
+        )
+        self.location.delete([name for name in store_files(self.location) if name.endswith(".partial")])
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        self._record |= details | {"arrays": self._arrays, "dhyper": __version__, "created": now}
+        self._record |= details | {
+            "arrays": list(dict.fromkeys(self._arrays)),
+            "dhyper": __version__,
+            "created": now,
+        }
         self._write_record(complete=True)
         self._record["complete"] = True
-        if self._replaces and not self.target.is_local:
-            self._copy_into_place()
-        elif self._replaces:
-            old = self._beside("replaced")
-            if not old.is_vacant():
-                self._clear(old)
-            self.target.move(old)
-            self.location.move(self.target)
-            self._clear(old)
+        if self._replaces:
+            old = set(store_files(self.target)).difference(keep)
+            self._staging.replace(sorted(old), store_files(self.location), call)
         return self.target
 
-    def _copy_into_place(self) -> None:
-        """An object store cannot rename a folder, so the target is marked as unfinished while it is copied."""
-        fs, record = self.target.fs, f"{RECORD}/zarr.json"
-        unfinished = self._record | {"complete": False, "resume_key": None}
-        zarr.open_group((self.target / RECORD).for_zarr, mode="a").update_attributes(unfinished)
-        self._empty(self.target)
-        root = fs._strip_protocol(self.location.url)
-        names = [name for path in fs.find(root) if (name := path[len(root) + 1 :]) != record]
-        for group in (names, [record]):
-            fs.copy(*([(store / name).url for name in group] for store in (self.location, self.target)))
-        self._clear(self.location)
-
-    def _beside(self, suffix: str) -> Location:
-        sibling = Location(f"{self.target}.dhyper-{suffix}")
-        check_target(sibling, self._record[KIND_KEY], overwrite=True)
-        return sibling
-
     def _write_record(self, *, complete: bool = False) -> None:
-        record = self._record | {"complete": complete}
-        zarr.open_group((self.location / RECORD).for_zarr, mode="a", attributes=record).update_attributes(
-            record
-        )
-        zarr.open_group(self.location.for_zarr, mode="a", zarr_format=3)
+        _write_group(self.location / RECORD, self._record | {"complete": complete})
 
-    @classmethod
-    def _clear(cls, store: Location) -> None:
-        """Remove a store, its record last, so that a half-removed one is still known as dhyper's."""
-        cls._empty(store)
-        store.remove()
+    def _drop_scratch(self) -> None:
+        """The resume key goes first: half of a scratch folder must never be resumed."""
+        if self._record["resume_key"] is not None:
+            self._record["resume_key"] = None
+            self._write_record()
+        for folder in {self.location / SCRATCH, self.scratch}:
+            folder.remove()
 
-    @staticmethod
-    def _empty(store: Location) -> None:
-        for entry in store.fs.ls(store.url, detail=False):
-            if (name := entry.rstrip("/").rpartition("/")[2]) != RECORD:
-                (store / name).remove()
+    def _empty(self) -> None:
+        """Delete all of the unfinished store but its record, by which it is still known as dhyper's."""
+        _write_group(self.location / RECORD, self._record | {"complete": False, "resume_key": None})
+        (self.location / SCRATCH).remove()
+        self.location.delete([name for name in store_files(self.location) if name != RECORD_FILE])
+
+    def _discard(self) -> None:
+        """The record stays only if users' files do, so that the folder can be written again."""
+        self._record["resume_key"] = None
+        with suppress(OSError):  # a full disk takes no new record
+            self._write_record()
+        self._drop_scratch()
+        self.location.delete([name for name in store_files(self.location) if name != RECORD_FILE])
+        others = [name for name in self.location.files() if not name.startswith(f"{STAGING}/")]
+        if self._replaces or others == [RECORD_FILE]:
+            self.location.delete([RECORD_FILE])
+
+
+def add_to_record(store: Location, **details: Any) -> None:
+    _write_group(store / RECORD, (store.record() or {}) | details)
+
+
+def _write_group(group: Location, attributes: dict[str, Any]) -> None:
+    metadata = {"attributes": attributes, "zarr_format": 3, "node_type": "group"}
+    (group / METADATA).write(json.dumps(metadata, indent=2).encode())

@@ -1,8 +1,9 @@
-"""Where a store is, and what is there."""
+"""Where a store is, and what is there. Names are literal: nothing here calls fsspec's methods that take patterns."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,19 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from dhyper.errors import InputError, StoreError
+from dhyper.store import ownership
+from dhyper.store.ownership import METADATA, RECORD, RECORD_FILE, SCRATCH, STAGING
 from dhyper.store.schema import FORMAT_VERSION, KIND_KEY, VERSION_KEY
 
 StoreLike = str | os.PathLike[str]
 
-# The completion mark is in a subgroup because xarray copies a store's own attributes into whatever it saves.
-RECORD = "provenance"
-SCRATCH = "scratch"  # the folder of a store that goes when it is committed
+_REQUESTS = 16  # at once, to an object store
+
+
+def folders_of(files: Iterable[str]) -> set[str]:
+    """Every folder on these relative paths."""
+    parents = [parent.split("/") for parent in {name.rpartition("/")[0] for name in files} if parent]
+    return {"/".join(parts[: n + 1]) for parts in parents for n in range(len(parts))}
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,17 @@ class Location:
         return Location(f"{self.url}/{name}")
 
     @property
+    def name(self) -> str:
+        return Path(self.url).name if self.is_local else self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location | None":
+        """None for the top of a disk, or a bucket."""
+        if self.is_local:
+            return Location(str(Path(self.url).parent)) if self.name else None
+        return Location(self.url.rpartition("/")[0]) if "/" in self.url.partition("://")[2] else None
+
+    @property
     def is_local(self) -> bool:
         return "://" not in self.url
 
@@ -61,16 +79,110 @@ class Location:
     def exists(self) -> bool:
         return bool(self.fs.exists(self.url))
 
+    def is_file(self) -> bool:
+        return bool(self.fs.isfile(self.url))
+
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self.url)
+
     def is_vacant(self) -> bool:
-        """Nothing is here, or an empty folder."""
-        return not self.exists() or (self.fs.isdir(self.url) and not self.fs.ls(self.url))
+        """Nothing is here, or a folder with no more than a writer leaves that is killed as it starts."""
+        names = set(self.entries()).difference([STAGING], ownership.half_written(self))
+        if RECORD in names and (self / RECORD).is_vacant():
+            names.remove(RECORD)
+        return not names and not self.is_file() and not self.is_link()
+
+    def entries(self) -> dict[str, str]:
+        """What is directly in this folder: "directory", or else "file". A link is a file, and has no entries."""
+        try:
+            if self.is_local:
+                with os.scandir(self.url) as found:
+                    kinds = {each.name: each.is_dir(follow_symlinks=False) for each in found}
+            else:
+                start = len(self.fs._strip_protocol(self.url)) + 1
+                listed = self.fs.ls(self.url, detail=True)
+                kinds = {each["name"][start:].rstrip("/"): each["type"] == "directory" for each in listed}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        if self.is_link():
+            return {}
+        return {name: "directory" if is_folder else "file" for name, is_folder in kinds.items() if name}
+
+    def files(self) -> list[str]:
+        """The files at any depth of this folder, as relative paths. No link is followed."""
+        if not self.is_local:
+            start = len(self.fs._strip_protocol(self.url)) + 1
+            return [path[start:] for path in self.fs.find(self.url) if path[start:]]
+        return [
+            path
+            for name, kind in self.entries().items()
+            for path in ([name] if kind == "file" else [f"{name}/{file}" for file in (self / name).files()])
+        ]
 
     def remove(self) -> None:
-        if self.exists():
-            self.fs.rm(self.url, recursive=True)
+        """Delete what dhyper wrote in this store or scratch folder, and the folders that this leaves empty."""
+        if self.record():
+            (self / SCRATCH).remove()
+        files = ownership.store_files(self) + ownership.bookkeeping_files(self)
+        self.delete(files if self.record() else files + ownership.scratch_files(self))
+        self.remove_empty(["", RECORD, STAGING, "work"])
+
+    def delete(self, files: Sequence[str], *, keep_folders: bool = False) -> None:
+        """Delete these files of this folder. The metadata that show the others to be dhyper's go last."""
+
+        def delete_one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                (os.unlink if self.is_local else self.fs.rm_file)((self / name).url)
+
+        metadata = [name for name in files if name.endswith(METADATA) and name != RECORD_FILE]
+        rest = [name for name in files if not name.endswith(METADATA)]
+        for group in (rest, metadata, [RECORD_FILE] * (RECORD_FILE in files)):
+            self._for_each(delete_one, group)
+            if not keep_folders:
+                self.remove_empty(folders_of(group if group is rest else files))
+
+    def remove_empty(self, folders: Iterable[str]) -> None:
+        """Remove those of these folders that are empty. "" is this one. An object store has none."""
+        if self.is_local and not self.is_link():
+            for name in sorted(folders, key=len, reverse=True):
+                with suppress(OSError):
+                    os.rmdir(Path(self.url, name))
 
     def move(self, to: "Location") -> None:
-        self.fs.mv(self.url, to.url, recursive=True)
+        """Move this file."""
+        if self.is_local:
+            Path(to.url).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(self.url, to.url)
+        else:
+            self.fs.cp_file(self.url, to.url)
+            self.fs.rm_file(self.url)
+
+    def move_files(self, files: Sequence[str], to: "Location") -> None:
+        """Move these files of this folder to the same places in another."""
+        self._for_each(lambda name: (self / name).move(to / name), files)
+
+    def _for_each(self, function: Callable[[str], None], names: Sequence[str]) -> None:
+        if self.is_local:
+            for name in names:
+                function(name)
+        else:
+            with ThreadPoolExecutor(_REQUESTS) as pool:
+                list(pool.map(function, names))
+
+    def read(self) -> bytes:
+        """A small file's content, which is empty if there is no file."""
+        try:
+            return bytes(self.fs.cat_file(self.url))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return b""
+
+    def write(self, content: bytes) -> None:
+        """Write a small file, whole or not at all."""
+        if self.is_local:
+            with self.replacing() as file:
+                file.write(content)
+        else:
+            self.fs.pipe_file(self.url, content)
 
     def open(self, mode: str = "rb") -> Any:
         return self.fs.open(self.url, mode)
@@ -92,27 +204,18 @@ class Location:
                 raise
             file.commit()
             return
-        draft = Location(f"{staging or os.path.dirname(self.url)}/.{uuid4().hex}.partial")
+        growing = Location(f"{staging or os.path.dirname(self.url)}/.{uuid4().hex}.partial")
         try:
-            with draft.open("wb") as file:
+            with growing.open("wb") as file:
                 yield file
-            Path(self.url).parent.mkdir(parents=True, exist_ok=True)
-            os.replace(draft.url, self.url)
-        finally:
-            Path(draft.url).unlink(missing_ok=True)
-
-    def link(self, to: "Location") -> None:
-        """Give a file that never changes a second name; where that cannot be done, a copy."""
-        if self.is_local:
-            Path(to.url).parent.mkdir(parents=True, exist_ok=True)
-            Path(to.url).unlink(missing_ok=True)
-            with suppress(OSError):
-                return os.link(self.url, to.url)
-        self.fs.cp_file(self.url, to.url)
+            growing.move(self)
+        except BaseException:
+            Path(growing.url).unlink(missing_ok=True)
+            raise
 
     def attributes(self) -> dict[str, Any] | None:
         """The attributes of the Zarr v3 node here, or None if there is none."""
-        metadata = self / "zarr.json"
+        metadata = self / METADATA
         try:
             return dict(json.loads(metadata.fs.cat_file(metadata.url)).get("attributes", {}))
         except (FileNotFoundError, NotADirectoryError):
@@ -131,14 +234,17 @@ class Location:
         """Text that changes whenever the store is replaced; None if it is gone."""
         if record := self.record():
             return str(record["stamp"])
-        metadata = self / "zarr.json"
+        metadata = self / METADATA
         return str(metadata.fs.ukey(metadata.url)) if metadata.exists() else None
 
     def kind(self) -> str | None:
         """ "study" or "model" for a store of dhyper's, finished or not."""
-        return (self.record() or self._identity()).get(KIND_KEY)
+        from dhyper.store.staging import finish_interrupted  # which imports this module
 
-    def _identity(self) -> dict[str, Any]:
+        finish_interrupted(self)
+        return (self.record() or self.identity()).get(KIND_KEY)
+
+    def identity(self) -> dict[str, Any]:
         """The attributes that hold kind and version. A `bold` that was saved alone carries them itself."""
         attributes = self.attributes()
         if attributes is not None and KIND_KEY not in attributes:
@@ -147,9 +253,9 @@ class Location:
 
     def check(self, kind: str) -> dict[str, Any]:
         """Refuse anything but a finished store of this kind, and return its record."""
-        if not self.exists():
-            raise FileNotFoundError(f"There is no {kind} at {self}.")
         found, record = self.kind(), self.record()
+        if found is None and (not self.exists() or (self.entries() and self.is_vacant())):
+            raise FileNotFoundError(f"There is no {kind} at {self}.")
         if found is None:
             is_zarr = self.attributes() is not None or (self / ".zgroup").exists()
             what = "a Zarr store, but not one of dhyper's" if is_zarr else "not a Zarr store"
@@ -160,7 +266,7 @@ class Location:
             raise StoreError(
                 f"{self} is unfinished: its writer is still running, or was stopped. Run it again."
             )
-        version = self._identity().get(VERSION_KEY)
+        version = self.identity().get(VERSION_KEY)
         if not isinstance(version, int):
             raise StoreError(f"{self} has lost its format version. Restore the store or make it again.")
         if version > FORMAT_VERSION:

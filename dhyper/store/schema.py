@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KIND_KEY = "dhyper_kind"
 VERSION_KEY = "dhyper_format"
 
@@ -13,6 +13,8 @@ NO_SCAN = 0  # the `scan_id` of a row that came from no scan
 WHOLE_SCAN = -1  # the `frame` of a row that is made from all of its scan, or from none
 POOLED_SCANS = "pooled_scans"  # of a row that is made from several scans: their ids, between spaces
 LOST_TEXT = "<dhyper: lost chunk>"
+# The fill value of floats that xarray saves. It omits a chunk that equals the fill value, and absent cells are NaN.
+LOST_FLOAT = float("inf")
 
 
 class Field(NamedTuple):
@@ -60,6 +62,7 @@ SURFACE_FIELDS = {"structure": Field(("voxel",), "str", required=False)}
 # Only a study that was made from another has these, for the leak guard.
 DERIVED_FIELDS = {
     "fitted": Field(("subject", "time"), "bool", required=False),
+    "near_fitted": Field(("subject", "time"), "bool", required=False),
     POOLED_SCANS: Field(("subject", "time"), "str", required=False),
 }
 

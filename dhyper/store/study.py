@@ -9,6 +9,7 @@ import xarray as xr
 
 from dhyper.errors import StoreError, noted_warnings
 from dhyper.store.array import StoredArray, open_arrays
+from dhyper.store.columns import sorted_columns
 from dhyper.store.draft import Draft, codecs
 from dhyper.store.location import Location, StoreLike
 from dhyper.store.schema import (
@@ -16,6 +17,7 @@ from dhyper.store.schema import (
     FIELDS,
     FORMAT_VERSION,
     KIND_KEY,
+    LOST_FLOAT,
     SURFACE_FIELDS,
     VERSION_KEY,
     Field,
@@ -37,12 +39,23 @@ def block_width(n_times: int, n_voxels: int) -> int:
 
 
 def declare_study(
-    draft: Draft, n_subjects: int, n_times: int, n_voxels: int, n_runs: int
+    draft: Draft,
+    n_subjects: int,
+    n_times: int,
+    n_voxels: int,
+    n_runs: int,
+    *,
+    like: StoredArray | None = None,
 ) -> dict[str, StoredArray]:
-    """Declare `bold` and the PER_SUBJECT fields, for tasks to fill. One task must own each shard."""
+    """Declare `bold` and the PER_SUBJECT fields, for tasks to fill. One task must own each shard.
+
+    `like` is a `bold` whose chunks and shards to keep.
+    """
     sizes = {"subject": n_subjects, "time": n_times, "voxel": n_voxels, "scan": n_runs}
     width = block_width(n_times, n_voxels)
     per_shard = min(CHUNKS_PER_SHARD, -(-n_voxels // width))
+    if like and like.shards:
+        width, per_shard = like.chunks[2], like.shards[2] // like.chunks[2]
     arrays = {}
     for name in ("bold", *PER_SUBJECT):
         dims, dtype, _ = FIELDS[name]
@@ -56,6 +69,13 @@ def declare_study(
 
 def finish_study(draft: Draft, coordinates: Mapping[str, Any], made_by: Mapping[str, Any]) -> xr.Dataset:
     """Write the remaining fields, commit the store and open it. `made_by` says how it was made, as JSON."""
+    return open_study(draft.commit(write_coordinates(draft, coordinates, made_by)))
+
+
+def write_coordinates(
+    draft: Draft, coordinates: Mapping[str, Any], made_by: Mapping[str, Any]
+) -> dict[str, str]:
+    """Write the fields that tasks do not, and return the study's attributes."""
     coordinates = _with_origins(coordinates, draft.earlier_array("confounds"))
     fields = _fields(coordinates)
     for name, (dims, dtype, _) in fields.items():
@@ -65,7 +85,7 @@ def finish_study(draft: Draft, coordinates: Mapping[str, Any], made_by: Mapping[
     names = " ".join(name for name in fields if name != "bold")
     if warnings := noted_warnings():
         made_by = {**made_by, "warnings": warnings}
-    return open_study(draft.commit({"coordinates": names, "made_by": json.dumps(made_by)}))
+    return {"coordinates": names, "made_by": json.dumps(made_by)}
 
 
 def unstored_study(fields: Mapping[str, Any], made_by: Mapping[str, Any]) -> xr.Dataset:
@@ -107,12 +127,16 @@ def open_study(store: StoreLike | Location) -> xr.Dataset:
     StoreError.
     """
     location = Location.of(store)
-    location.check("study")
+    record = location.check("study")
     arrays = open_arrays(location)
     if lacking := [name for name, field in FIELDS.items() if field.required and name not in arrays]:
         raise StoreError(f"{location} is not a whole study: it lacks {', '.join(lacking)}.")
     if arrays["bold"].dtype.kind != "f":
         raise StoreError(f"{location} holds bold as {arrays['bold'].kind}. Save it as float32.")
+    if not record:
+        _check_saved_chunks(arrays)
+    if "widths" in record:
+        arrays = sorted_columns(arrays, record)
     variables = {name: _variable(array) for name, array in arrays.items()}
     if "confounds" in arrays and arrays["confounds"].ndim == 2 and arrays["run"].ndim:
         for name, values in _with_origins(variables, arrays["confounds"]).items():
@@ -123,6 +147,19 @@ def open_study(store: StoreLike | Location) -> xr.Dataset:
             arrays["has_voxel"][subject]  # plain xarray would read a lost chunk of this mask as True
     attributes = {key: value for key, value in (location.attributes() or {}).items() if key != "coordinates"}
     return _study(variables, attributes)
+
+
+def _check_saved_chunks(arrays: Mapping[str, StoredArray]) -> None:
+    """Where xarray saved `bold` with NaN as its fill value, a chunk may be missing only if its cells are absent."""
+    bold = arrays["bold"]
+    for name, part in bold.absent_chunks().items():
+        cuts = dict(zip(bold.dims, part, strict=True))
+        rows, voxels = (
+            xr.Variable(mask.dims, mask[tuple(cuts[dim] for dim in mask.dims)])
+            for mask in (arrays["has_time"], arrays["has_voxel"])
+        )
+        if (rows.any({"time"} & set(rows.dims)) & voxels.any({"voxel"} & set(voxels.dims))).any():
+            raise bold.damaged(name, "it is missing")
 
 
 def _variable(array: StoredArray) -> xr.Variable:
@@ -145,7 +182,10 @@ def _text(values: np.ndarray) -> np.ndarray:
 
 def saveable(dims: tuple[str, ...], values: Any, dtype: str) -> xr.Variable:
     """A variable that `to_zarr` saves with checksums and an invalid fill value too."""
-    encoding = {"compressors": codecs(dtype), "fill_value": lost_value(dtype)}
+    encoding = {
+        "compressors": codecs(dtype),
+        "fill_value": LOST_FLOAT if "float" in dtype else lost_value(dtype),
+    }
     if dtype == "bool":  # the attribute is xarray's own mark for booleans that are stored as integers
         return xr.Variable(dims, values, {"dtype": "bool"}, encoding | {"dtype": disk_dtype(dtype)})
     return xr.Variable(dims, values, encoding=encoding)

@@ -1,0 +1,225 @@
+"""The one way in which results are written: stores, a command's folder, and exported images.
+
+A writer locks the folder and makes the new files in a staging folder within it. When they are whole it writes a
+journal of the old files to delete and the new ones to move. Until then the old result stands. From then on the
+new one does: if the writer is killed, whoever comes next, to read or to write, carries out the rest.
+"""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import PureWindowsPath
+from typing import Self
+
+from dhyper.errors import InputError, StoreError
+from dhyper.store.location import Location, folders_of
+from dhyper.store.lock import DiskLock, ObjectLock
+from dhyper.store.ownership import JOURNAL, METADATA, STAGING, half_written
+
+_WAIT_SECONDS = 60  # of a reader, for a living writer to finish moving files
+
+
+class BusyError(StoreError):
+    """Another job holds the lock."""
+
+
+@dataclass(frozen=True)
+class _Journal:
+    steps: list[tuple[str, list[str]]] = field(default_factory=list)  # "delete" or "move", and the files
+    call: str | None = None  # identifies the command that made the result, until that has run to its end
+    stores: list[str] = field(default_factory=list)  # within the folder, which its writer is going to replace
+
+
+class Staging:
+    """The right to write a folder, as a context manager. New files are made in `path`."""
+
+    def __init__(self, folder: Location, name: str = STAGING) -> None:
+        self.folder, self.path = folder, folder / name
+
+    def __enter__(self) -> Self:
+        if self.path.is_link():
+            raise FileExistsError(
+                f"{self.path} is a link, so it is left alone. Remove it, or use another path."
+            )
+        self._is_new = not self.folder.exists()
+        self._lock = DiskLock(self.path) if self.path.is_local else ObjectLock(self.path)
+        try:
+            acquired = self._lock.acquire()
+        except OSError as error:
+            self._remove_empty_folders()
+            raise InputError(
+                f"{self.folder} cannot be written ({error.strerror or error}). Use another folder."
+            ) from None
+        if not acquired:
+            raise BusyError(f"Another job is writing {self.folder}. Wait until it ends, or use another path.")
+        try:
+            journal = self.journal()
+            self._carry_out(journal)
+        except BaseException:
+            self._lock.release()
+            raise
+        self._unended_call = journal.call
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if not self.is_moving():
+                self.path.delete(half_written(self.path))
+                self._note(_Journal(call=self._unended_call))
+        finally:
+            self._lock.release()
+        self._remove_empty_folders()
+
+    def was_cut_short(self, call: str | None) -> bool:
+        """Whether the result that stands here is this call's, which was stopped before it could return."""
+        return call is not None and self.journal().call == call
+
+    def acknowledge(self) -> None:
+        """The call that was cut short has now run to its end."""
+        self._unended_call = None
+
+    def is_moving(self) -> bool:
+        """Whether the staged files have become the result. They must then not be deleted."""
+        return bool(self.journal().steps)
+
+    def reserve(self, stores: Sequence[str]) -> None:
+        """Keep other writers from these stores in the folder too."""
+        self._note(replace(self.journal(), stores=list(stores)))
+        for store in (self.folder / name for name in stores):
+            if (store / STAGING).exists():
+                with Staging(store):
+                    pass
+
+    def check_held(self) -> None:
+        if not self._lock.is_held():
+            raise BusyError(
+                f"Another job has taken over {self.folder}, as this one was silent. Run it again."
+            )
+
+    def replace(self, old: Sequence[str], new: Sequence[str], call: str | None = None) -> None:
+        """Delete the folder's files `old` and move the staged files `new` into it, all or nothing."""
+        self.check_held()
+        _check_room(self.folder, set(old), new)
+        if len(new) == 1 and set(old) <= set(new):
+            self.path.move_files(new, self.folder)
+        else:
+            # Other programs never see old and new mixed: they cannot open a store without its metadata.
+            old_metadata, old_loose, old_chunks = _sorted_out(old)
+            new_metadata, new_loose, new_chunks = _sorted_out(new)
+            steps = [
+                ("delete", old_metadata + old_loose),
+                ("move", new_loose),
+                ("delete", old_chunks),
+                ("move", new_chunks),
+                ("move", new_metadata[::-1]),
+            ]
+            journal = replace(self.journal(), steps=[step for step in steps if step[1]], call=call)
+            self._note(journal)
+            self._carry_out(journal)
+        self.acknowledge()
+
+    def journal(self) -> _Journal:
+        text = b"" if self.path.is_link() else (self.path / JOURNAL).read()
+        try:
+            return _Journal(**json.loads(text or "{}"))
+        except (ValueError, TypeError) as error:
+            raise StoreError(f"{self.path / JOURNAL} is damaged ({error}). Restore {self.folder}.") from None
+
+    def _note(self, journal: _Journal) -> None:
+        if journal == _Journal():
+            self.path.delete([JOURNAL], keep_folders=True)
+        else:
+            (self.path / JOURNAL).write(json.dumps(asdict(journal)).encode())
+
+    def _carry_out(self, journal: _Journal) -> None:
+        """Each step may be begun any number of times."""
+        for number, (action, files) in enumerate(journal.steps):
+            self._check_within(files)
+            if action == "delete":
+                self.folder.delete(files, keep_folders=True)
+                # A store's own folder stays, with its permissions, for the new one.
+                self.folder.remove_empty(name for name in folders_of(files) if not self._is_refilled(name))
+            else:
+                staged = set(self.path.files())
+                files = [name for name in files if name in staged]
+                if self.folder.is_local:  # where a move is one act, so what stands there was put by another
+                    _check_room(self.folder, set(), files)
+                self.path.move_files(files, self.folder)
+                self.path.remove_empty(folders_of(journal.steps[number][1]))
+            self._note(replace(journal, steps=journal.steps[number + 1 :]))
+
+    def _is_refilled(self, folder: str) -> bool:
+        return "/" not in folder and (self.path / folder).exists()
+
+    def _check_within(self, files: list[str]) -> None:
+        """A store may come from anyone, so its journal is not trusted with what lies outside it."""
+        paths = map(PureWindowsPath, files)  # which knows the separators and roots of every system
+        if any(path.anchor or ".." in path.parts for path in paths) or (
+            any((self.folder / name).is_link() for name in folders_of(files))
+        ):
+            raise StoreError(f"{self.path / JOURNAL} leads out of {self.folder}, so it is not followed.")
+
+    def _remove_empty_folders(self) -> None:
+        self.path.remove_empty([""])
+        if self._is_new:
+            self.folder.remove_empty([""])
+
+
+def _sorted_out(files: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+    """Zarr's metadata from the top down, the files that are in no store, and the rest."""
+    metadata = sorted((name for name in files if name.rpartition("/")[2] == METADATA), key=len)
+    rest = sorted(set(files).difference(metadata))
+    return metadata, [name for name in rest if "/" not in name], [name for name in rest if "/" in name]
+
+
+def _check_room(folder: Location, old: set[str], new: Sequence[str]) -> None:
+    """Refuse to put a file where something stands that is not among `old`, or to write through a link."""
+    if folder.is_local:
+        found = [name for name in new if (folder / name).is_link() or (folder / name).exists()]
+        found += [name for name in folders_of(new) if (folder / name).is_link() or (folder / name).is_file()]
+    else:
+        tops = {name.partition("/")[0] for name in new}.intersection(folder.entries())
+        found = list((tops | {f"{top}/{name}" for top in tops for name in (folder / top).files()}) & set(new))
+    if foreign := sorted(set(found) - old):
+        raise FileExistsError(
+            f"{folder / foreign[0]} is not dhyper's, so it is left alone. Move it, or use another path."
+        )
+
+
+def finish_interrupted(store: Location) -> None:
+    """If a writer was stopped as it put this store in place, alone or among a command's results, do the rest."""
+    deadline = time.monotonic() + _WAIT_SECONDS
+    for staging in _stagings(store):
+        while staging.is_moving():
+            try:
+                with staging:
+                    pass
+            except BusyError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
+            except StoreError:
+                raise
+            except InputError:
+                raise StoreError(
+                    f"The job that wrote {store} was stopped as it moved the files in. Nothing is lost. "
+                    "Have someone who may write there open it once."
+                ) from None
+
+
+def check_not_reserved(store: Location) -> None:
+    """Refuse to write a store that a running command is going to replace."""
+    for staging in _stagings(store)[:-1]:
+        with staging:
+            pass
+
+
+def _stagings(store: Location) -> list[Staging]:
+    """That of the folder above if this store is among its results, and the store's own."""
+    stagings = [Staging(store)]
+    with suppress(PermissionError):  # as above one's own prefix in a bucket
+        if (parent := store.parent) and store.name in Staging(parent).journal().stores:
+            stagings.insert(0, Staging(parent))
+    return stagings
