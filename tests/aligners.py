@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from traceback import walk_stack
 from typing import NamedTuple
 
 import dense
@@ -148,16 +149,21 @@ def assert_matches_dense(model, plain, data):
     assert_close(model.transform(data), plain.transform(data) @ rotation(model, plain), 1e-3)
 
 
+def in_the_guard():
+    """Whether the leak guard is reading its sample, further up the stack."""
+    return any(frame.f_globals["__name__"] == "dhyper.guard.sample" for frame, _ in walk_stack(None))
+
+
 class Reads:
-    """Counts the cells of a study that tasks in this process read."""
+    """Counts the cells of a study that tasks in this process read: `sampled` by the guard, and in `passes`."""
 
     def __init__(self, study):
-        self._sizes = []
+        self._sizes, self._sampled = [], []
         bold = study["bold"]
         self.study = study.assign(bold=bold.copy(data=bold.data.map_blocks(self._note, meta=bold.data._meta)))
 
     def _note(self, block):
-        self._sizes.append(block.size)
+        (self._sampled if in_the_guard() else self._sizes).append(block.size)
         return block
 
     def __dask_tokenize__(self):
@@ -166,3 +172,7 @@ class Reads:
     @property
     def passes(self):
         return sum(self._sizes) / self.study["bold"].size
+
+    @property
+    def sampled(self):
+        return sum(self._sampled) / self.study["bold"].size

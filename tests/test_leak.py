@@ -27,7 +27,7 @@ def model(study):
 
 
 def marks(model, data):
-    return model.transform(data)["fitted"].values
+    return model.transform(data, check_scale=False)["fitted"].values
 
 
 def test_noise_aligns_on_fitted_rows_so_they_are_refused(model, study):
@@ -56,7 +56,6 @@ def test_marks_survive_saving_and_a_second_ingest(model, noise, tmp_path):
     np.testing.assert_array_equal(marks(dhyper.load_model(tmp_path / "model.zarr"), again), SEEN[:, 40:])
 
 
-@pytest.mark.filterwarnings("ignore:.*Use one kind for both")
 def test_plain_arrays_are_known_again(model, noise, study):
     plain = regularized().fit(rows(noise, TRAIN))
     doubles = {subject: x.astype(float) for subject, x in noise.items()}
@@ -98,10 +97,3 @@ def test_a_row_made_from_a_whole_scan_is_marked_if_any_frame_was_fitted(study):
     betas = study.assign_coords(frame=study["frame"] * 0 - 1, row_id=study["row_id"] * 0)
     np.testing.assert_array_equal(marks(regularized().fit(study.isel(time=slice(10))), betas), SEEN)
     np.testing.assert_array_equal(marks(regularized().fit(betas.isel(time=slice(10))), study), SEEN)
-
-
-def test_a_study_model_warns_of_plain_arrays():
-    study = dhyper.simulate(n_subjects=3, n_times=40, n_voxels=30, n_components=2)
-    model = dhyper.RegularizedHyperalignment(n_components=2, ridge=1).fit(study)
-    with pytest.warns(dhyper.DataWarning, match="fitted on a study and is given plain arrays"):
-        model.transform(dict(zip(model.subjects_, study["bold"].values, strict=True)))

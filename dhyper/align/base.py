@@ -8,11 +8,13 @@ import xarray as xr
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from dhyper.align.rows import was_seen
 from dhyper.align.voxels import study_voxels, voxel_coords
 from dhyper.engine.apply import find_subjects, to_shared, to_voxels
 from dhyper.engine.cohort import Cohort, as_cohort, with_subject_axis
-from dhyper.errors import InputError, warn
+from dhyper.errors import InputError
+from dhyper.guard.column_order import check_column_order
+from dhyper.guard.marks import Marks, mark_rows
+from dhyper.guard.outputs import noting_marks
 from dhyper.store.draft import Draft
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, joined, read_model, write_model
@@ -67,25 +69,30 @@ class Aligner(BaseEstimator):
         """The fitted voxels, in a study's terms. This is what ingest's `like=` reads."""
         return study_voxels(self._fitted)
 
-    def transform(self, X: Any, *, min_coverage: float = 0.9) -> xr.DataArray:
+    def transform(
+        self, X: Any, *, min_coverage: float = 0.9, check_scale: bool = True, check_people: bool = True
+    ) -> xr.DataArray:
         """Map any rows of any known subjects into the shared space: a lazy (subject, time, component) array.
 
         Voxels are matched by id. A fitted voxel that is now absent counts as its mean; the `coverage`
-        coordinate gives the share that is present, which must reach `min_coverage`. The `fitted` coordinate
-        marks rows that the fit has seen, which the metrics refuse. Absent rows are NaN.
+        coordinate gives the share that is present, which must reach `min_coverage`. Absent rows are NaN.
+
+        The coordinate `fitted` marks the rows that the fit has seen, which the metrics refuse, and `near_fitted`
+        their neighbours in time, which the metrics leave out. To find them, a block of each subject is read now.
+        That block also shows data on another scale than the fit's, and other people under the fitted ids.
+        Both are refused, unless `check_scale` or `check_people` is False.
         """
-        parts = self._fitted.parts
         if not isinstance(min_coverage, Real) or not 0 <= float(min_coverage) <= 1:
             raise InputError(f"min_coverage must be a share from 0 to 1, not {min_coverage!r}.")
         cohort = self._cohort(X)
         values, coverage = self._to_shared(cohort, min_coverage)
+        marks = self._marks(cohort, check_scale, check_people)
+        return noting_marks(label_shared(cohort, values, coverage, marks))
+
+    def _marks(self, cohort: Cohort, check_scale: bool, check_people: bool) -> Marks:
         if cohort.numbered != self._fitted.settings["numbered"]:
-            kinds = ["a study", "plain arrays"][:: -1 if cohort.numbered else 1]
-            warn(
-                f"The model was fitted on {kinds[0]} and is given {kinds[1]}. Ingest standardizes, so the two may "
-                "differ in scale, and the leak guard may not know the fitted rows. Use one kind for both."
-            )
-        return label_shared(cohort, values, coverage, parts)
+            check_column_order(cohort, self._fitted.parts[0])
+        return mark_rows(cohort, self._fitted.parts, check_scale=check_scale, check_people=check_people)
 
     def _cohort(self, X: Any, y: Any = None) -> Cohort:
         return as_cohort(X, y)
@@ -121,9 +128,8 @@ class Aligner(BaseEstimator):
         ordered = shared if (numbers == components).all() else shared[..., np.argsort(numbers)]
         values = self._to_voxels(ordered.data, subjects)
         coords = {n: each.variable for n, each in shared.coords.items() if shared.dims[-1] not in each.dims}
-        return xr.DataArray(
-            values, coords | voxel_coords(self._fitted, subjects), ("subject", "time", "voxel"), "bold"
-        )
+        coords |= voxel_coords(self._fitted, subjects)
+        return noting_marks(xr.DataArray(values, coords, ("subject", "time", "voxel"), "bold"))
 
     def _to_voxels(self, shared: Any, subjects: list[str]) -> Any:
         parts = self._fitted.parts
@@ -138,8 +144,8 @@ class Aligner(BaseEstimator):
             self._model = read_model(location)._replace(live=model.live)
 
 
-def label_shared(cohort: Cohort, values: Any, coverage: np.ndarray, parts: list[xr.Dataset]) -> xr.DataArray:
-    """A cohort's rows in the shared space of a model with these parts."""
+def label_shared(cohort: Cohort, values: Any, coverage: np.ndarray, marks: Marks) -> xr.DataArray:
+    """A cohort's rows in the shared space."""
     dims = ("subject", "time", "component")
     coords = {
         name: each.variable for name, each in cohort.coords.coords.items() if set(each.dims) <= set(dims)
@@ -147,6 +153,5 @@ def label_shared(cohort: Cohort, values: Any, coverage: np.ndarray, parts: list[
     coords |= {
         "component": xr.Variable("component", np.arange(values.shape[-1])),
         "coverage": xr.Variable("subject", coverage),
-        "fitted": xr.Variable(dims[:2], was_seen(cohort, parts)),
     }
-    return xr.DataArray(values, coords, dims, name="shared")
+    return xr.DataArray(values, coords | marks.coordinates(), dims, name="shared")

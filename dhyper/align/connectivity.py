@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,6 @@ from dhyper.align.base import Aligner
 from dhyper.align.pieces import OFFSETS, described, is_linear, revived
 from dhyper.align.piecewise import PiecewiseAlignment, check_size, model_bytes, with_regions
 from dhyper.align.regularized import RegularizedHyperalignment
-from dhyper.align.rows import seen_rows
 from dhyper.align.summarised import SummarisedAligner
 from dhyper.align.voxels import check_atlas
 from dhyper.engine.batching import regions_of
@@ -23,6 +23,7 @@ from dhyper.engine.decompose import choose_routes
 from dhyper.engine.maps import check_model_size
 from dhyper.engine.profiles import as_profiles, profile_cohort
 from dhyper.errors import InputError, TooLargeError, held_warnings, listing, warn
+from dhyper.guard.marks import seen_rows
 from dhyper.store.draft import Draft, check_target
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
@@ -135,9 +136,13 @@ class ConnectivityAlignment(Aligner):
         )
         return self
 
-    def transform(self, X: Any, *, min_coverage: float = 0.9) -> xr.DataArray:
+    def transform(
+        self, X: Any, *, min_coverage: float = 0.9, check_scale: bool = True, check_people: bool = True
+    ) -> xr.DataArray:
         """Map time series of known subjects into the shared space, as any aligner does. X needs no atlas."""
-        shared = super().transform(X, min_coverage=min_coverage)
+        shared = super().transform(
+            X, min_coverage=min_coverage, check_scale=check_scale, check_people=check_people
+        )
         return with_regions(shared, self._fitted) if "component_region" in self._fitted.state else shared
 
     def _cohort(self, X: Any, y: Any = None) -> Cohort:
@@ -171,7 +176,7 @@ class ConnectivityAlignment(Aligner):
 def unread_profiles(cohort: Cohort, targets: np.ndarray) -> Cohort:
     """A cohort with the profiles' shape, for sizing their fit before the pass that makes them."""
     n = len(cohort.subjects)
-    return as_profiles(cohort, targets, np.ones((n, targets.size), bool), [None] * n)
+    return replace(as_profiles(cohort, targets, np.ones((n, targets.size), bool), [None] * n), guarded=False)
 
 
 def _check_size(prototype: Any, cohort: Cohort, targets: np.ndarray, draft: Draft | None) -> None:
@@ -213,7 +218,7 @@ def _profiles(cohort: Cohort, targets: np.ndarray) -> tuple[Cohort, np.ndarray]:
             f"Region {listing(targets[lacking.any(axis=0)])} is absent or flat in subject "
             f"{listing(subjects[lacking.any(axis=1)])}, whose profiles go without it."
         )
-    return profiles, means
+    return replace(profiles, guarded=False), means
 
 
 def _on_profiles(method: Any, profiles: Cohort, **options: Any) -> Any:
@@ -232,5 +237,5 @@ def _on_profiles(method: Any, profiles: Cohort, **options: Any) -> Any:
 def _for_series(part: xr.Dataset, cohort: Cohort, means: np.ndarray) -> xr.Dataset:
     """A part that was fitted on profiles, with the centring and the seen rows of the time series."""
     seen = seen_rows(cohort)
-    part = part.drop_vars(seen).assign(seen | {"mean": (("subject", "voxel"), means)})
+    part = part.drop_vars(seen, errors="ignore").assign(seen | {"mean": (("subject", "voxel"), means)})
     return part.assign({name: xr.zeros_like(part[name]) for name in OFFSETS if name in part})

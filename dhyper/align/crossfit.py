@@ -11,13 +11,14 @@ import xarray as xr
 from sklearn.base import clone
 
 from dhyper.align.base import label_shared
-from dhyper.align.rows import seen_rows
 from dhyper.align.summarised import SummarisedAligner
 from dhyper.engine.cohort import Cohort, as_cohort
 from dhyper.engine.decompose import choose_routes, decompose
 from dhyper.engine.graph import Graph, call
 from dhyper.engine.shelf import Shelf, Shelves
 from dhyper.errors import InputError, TooLargeError, held_warnings, warn
+from dhyper.guard.identity import seen_ids
+from dhyper.guard.marks import mark_rows
 from dhyper.kernels.arrays import spread, take
 from dhyper.kernels.summary import Fold, Gram, Summary
 from dhyper.store.location import Location
@@ -146,7 +147,8 @@ class _SharedFold:
             for s in self._test.subjects
         ]
         values = np.array(graph.compute(results, "Mapping held-out rows"))
-        return label_shared(self._test, values, np.ones(len(values)), [xr.Dataset(seen_rows(cohort))])
+        marks = mark_rows(self._test, [xr.Dataset(seen_ids(cohort))])
+        return label_shared(self._test, values, np.ones(len(values)), marks)
 
     def _split(self, cohort: Cohort) -> Shelf:
         """The subjects' Folds. Aligners that fit on the same rows share them."""

@@ -17,7 +17,6 @@ from dhyper.align.pieces import COMMON, TABLE, described, piece_of, revived, war
 from dhyper.align.region_fits import Job, fit_regions
 from dhyper.align.region_maps import recentred, to_components, to_region_voxels
 from dhyper.align.regularized import RegularizedHyperalignment
-from dhyper.align.rows import seen_rows
 from dhyper.align.summarised import SummarisedAligner
 from dhyper.align.voxels import check_atlas, voxel_fields, with_part
 from dhyper.engine.batching import regions_of
@@ -27,6 +26,7 @@ from dhyper.engine.memory import client_budget
 from dhyper.engine.packs import KINDS, Book, Pack, unpack
 from dhyper.engine.shelf import Shelves
 from dhyper.errors import InputError, TooLargeError, held_warnings, listing, warn
+from dhyper.guard.marks import seen_rows
 from dhyper.store.draft import Draft, check_space, check_target
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
@@ -153,13 +153,18 @@ class PiecewiseAlignment(Aligner):
         warn_of_regions(_warnings(packs))
         return self
 
-    def transform(self, X: Any, *, min_coverage: float = 0.9) -> xr.DataArray:
+    def transform(
+        self, X: Any, *, min_coverage: float = 0.9, check_scale: bool = True, check_people: bool = True
+    ) -> xr.DataArray:
         """As for any aligner; `component_region` says whose each component is.
 
         Voxels are matched by id, so X needs no atlas. A subject's components are NaN in a region of which it
         has no voxel.
         """
-        return with_regions(super().transform(X, min_coverage=min_coverage), self._fitted)
+        shared = super().transform(
+            X, min_coverage=min_coverage, check_scale=check_scale, check_people=check_people
+        )
+        return with_regions(shared, self._fitted)
 
     def _unfitted(self) -> Any:
         estimator = RegularizedHyperalignment() if self.estimator is None else self.estimator

@@ -3,6 +3,7 @@
 import json
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from scipy.sparse import csr_array
 from dhyper._version import __version__
 from dhyper.align.anatomy import all_voxels, check_grid, find_structures
 from dhyper.align.base import Aligner
-from dhyper.align.rows import check_rows, common_labels, seen_rows, shared_rows, template_rows, was_seen
+from dhyper.align.rows import check_rows, common_labels, shared_rows, template_rows
 from dhyper.align.voxels import voxel_coords, voxel_fields, with_part
 from dhyper.engine.apply import check_voxels
 from dhyper.engine.blocks import fetch, fetch_rows
@@ -27,6 +28,8 @@ from dhyper.engine.searchlights import Searchlights, place
 from dhyper.engine.shelf import Shelves
 from dhyper.engine.tiles import Layout, Reader
 from dhyper.errors import DataWarning, InputError, check_count, check_positive, listing, warn
+from dhyper.guard.marks import mark_rows, seen_rows
+from dhyper.guard.outputs import noting_marks
 from dhyper.store.draft import Draft, check_target
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, joined, read_model, write_model
@@ -218,20 +221,18 @@ class SearchlightAlignment(Aligner):
         self._model = with_part(model, _part(reader, lights, maps))
         return self
 
-    def transform(self, X: Any, *, min_coverage: float = 0.9) -> xr.DataArray:
+    def transform(
+        self, X: Any, *, min_coverage: float = 0.9, check_scale: bool = True, check_people: bool = True
+    ) -> xr.DataArray:
         """Map any rows of any known subjects: a lazy (subject, time, voxel) array with X's coordinates.
 
         Voxels are matched by id. A fitted voxel that is now absent counts as its mean; the `coverage`
         coordinate gives the share that is present, which must reach `min_coverage`. A voxel that is absent
-        or was not fitted is NaN, and False in `has_voxel`. `fitted` marks the rows that the fit has seen.
+        or was not fitted is NaN, and False in `has_voxel`. The marks and checks are those of any aligner.
         """
         cohort = self._cohort(X)
         values, coverage = self._apply(cohort, None, min_coverage)
-        if cohort.numbered != self._fitted.settings["numbered"]:
-            warn(
-                "One of the fitted and the given data is a study, and the other is plain arrays. They may differ "
-                "in scale, and the leak guard may not know the fitted rows. Use one kind for both."
-            )
+        marks = self._marks(cohort, check_scale, check_people)
         own = voxel_coords(self._fitted, cohort.subjects)
         vectors = [each[name].data for each in (cohort.coords, own) for name in ("voxel_id", "has_voxel")]
         has_voxel = [
@@ -241,9 +242,8 @@ class SearchlightAlignment(Aligner):
         coords = _coords(cohort, _DIMS) | {
             "has_voxel": cohort.coords["has_voxel"].variable.copy(data=np.array(has_voxel)),
             "coverage": xr.Variable("subject", coverage),
-            "fitted": xr.Variable(_DIMS[:2], was_seen(cohort, self._fitted.parts)),
         }
-        return xr.DataArray(values, coords, _DIMS, "shared")
+        return noting_marks(xr.DataArray(values, coords | marks.coordinates(), _DIMS, "shared"))
 
     def inverse_transform(self, shared: xr.DataArray, *, min_coverage: float = 0.9) -> xr.DataArray:
         """Shared rows in the fitted voxels of the subjects that they name: lazy (subject, time, voxel).
@@ -262,8 +262,8 @@ class SearchlightAlignment(Aligner):
         )
         values, coverage = self._apply(cohort, own, min_coverage)
         coords = _coords(cohort, _DIMS[:2]) | own | {"coverage": ("subject", coverage)}
-        coords["fitted"] = (_DIMS[:2], was_seen(cohort, self._fitted.parts))
-        return xr.DataArray(values, coords, _DIMS, "bold")
+        marks = mark_rows(replace(cohort, guarded=False), self._fitted.parts)  # these are not its voxels
+        return noting_marks(xr.DataArray(values, coords | marks.coordinates(), _DIMS, "bold"))
 
     def _apply(self, cohort: Cohort, back_to: Any, min_coverage: float) -> tuple[Any, np.ndarray]:
         """Into the shared space, in the cohort's own columns; or out of it, into these voxel coordinates."""

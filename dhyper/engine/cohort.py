@@ -1,7 +1,7 @@
 """Any input to an aligner, in one form: a stream of blocks per subject, and a study's coordinates."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,10 +19,11 @@ from dhyper.errors import InputError, listing
 from dhyper.kernels.arrays import Array, floating, keep, namespace, spread, to_host
 from dhyper.kernels.products import column_means, levelled
 from dhyper.store import geometry
+from dhyper.store.labels import check_spellings, label_text
 from dhyper.store.schema import DERIVED_FIELDS, FIELDS, PADDING
 
 _DIMS = FIELDS["bold"].dims
-_NEEDED = [name for name, field in FIELDS.items() if field.required and name != "bold"]
+_NEEDED = [name for name, each in FIELDS.items() if each.required and name != "bold"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,9 @@ class Cohort:
     data: list[Stream]
     identity: Any  # whatever `token` hashes
     numbered: bool  # whether `run_name` and `run_row` were given, and not made up from positions
+    # Whether the guard samples the data. It does so once, and not again for each region or for profiles.
+    guarded: bool = field(default=False, kw_only=True)
+    standardizing: tuple[list[Stream], ...] = field(default=(), kw_only=True)  # `voxel_mean` and `voxel_std`
 
     @cached_property
     def subjects(self) -> list[str]:
@@ -139,10 +143,21 @@ def as_cohort(data: Any, labels: Any = None, *, ragged: bool = False) -> Cohort:
         cohort = _from_plain({subject: lengthened(array, max(lengths)) for subject, array in arrays.items()})
         if labels is not None and min(lengths) < max(lengths):
             labels = _padded_labels(labels, cohort.subjects, lengths)
+    if not isinstance(data, Cohort):
+        cohort = replace(cohort, guarded=True, standardizing=_standardizing(data))
     if labels is None:
         return cohort
     text = label_table(labels, cohort.subjects, cohort.coords.sizes["time"])
     return replace(cohort, coords=cohort.coords.assign_coords(label=(_DIMS[:2], text)))
+
+
+def _standardizing(data: Any) -> tuple[list[Stream], ...]:
+    names = ("voxel_mean", "voxel_std")
+    if not isinstance(data, xr.Dataset) or not all(
+        name in data.variables and data[name].size for name in names
+    ):
+        return ()
+    return tuple(streams(data[name].variable.set_dims(FIELDS[name].dims).data) for name in names)
 
 
 def _check_plain(data: Any) -> None:
@@ -171,7 +186,8 @@ def with_subject_axis(array: xr.DataArray) -> xr.DataArray:
 
 
 def _per_subject_dims(array: xr.DataArray) -> dict[str, tuple[str, ...]]:
-    known = {name: field.dims for name, field in (FIELDS | DERIVED_FIELDS).items()} | {"coverage": _DIMS[:1]}
+    known = {name: each.dims for name, each in (FIELDS | DERIVED_FIELDS).items()}
+    known |= {"coverage": _DIMS[:1], "near_fitted": _DIMS[:2]}
     return {name: dims for name, dims in known.items() if name in array.coords and name != "subject"}
 
 
@@ -293,10 +309,6 @@ def label_table(labels: Any, subjects: list[str], n_times: int) -> np.ndarray:
             f"y has shape {table.shape}. It needs a label for each of the {n_times} time points: "
             f"one row for all, or one for each of the {len(subjects)} subjects."
         )
-    return np.broadcast_to(np.frompyfunc(_label_text, 1, 1)(table), (len(subjects), n_times))
-
-
-def _label_text(label: Any) -> str:
-    if isinstance(label, float | np.floating) and float(label).is_integer():
-        return str(int(label))  # a NaN among whole numbers makes floats of them all
-    return "" if pd.isna(label) else str(label)
+    texts = np.frompyfunc(label_text, 1, 1)(table)
+    check_spellings({"y": texts.ravel()})
+    return np.broadcast_to(texts, (len(subjects), n_times))

@@ -1,5 +1,6 @@
 """Splitting a study into rows to fit and rows to score, and pooling the scores of the splits."""
 
+from collections import Counter
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -9,10 +10,12 @@ import pandas as pd
 import xarray as xr
 
 from dhyper.align.crossfit import Split
-from dhyper.align.rows import seen_rows, was_seen
 from dhyper.engine.cohort import as_cohort
 from dhyper.errors import InputError, LeakError, check_count, listing, warn
 from dhyper.evaluate.scorers import Decoding, Matching, Scorer, labels_differ
+from dhyper.guard.identity import seen_ids
+from dhyper.guard.marks import Marks, mark_rows, seen_rows
+from dhyper.guard.sample import narrowed
 from dhyper.store.select import select
 
 _MOST_FOLDS = 5
@@ -105,12 +108,35 @@ def make_folds(study: xr.Dataset, candidates: Sequence[Rows]) -> list[Fold]:
         if (scored := fitted & _has_rows(study, rows.test, 1)).sum() < 2:
             continue
         train, test = study.isel(subject=fitted, time=rows.train), study.isel(subject=scored, time=rows.test)
-        cohort = as_cohort(test)
-        seen = was_seen(cohort, [xr.Dataset(seen_rows(as_cohort(train)))])
-        test = test.assign_coords(has_time=test["has_time"].variable.copy(data=cohort.has_time & ~seen))
-        repeated = {s: int(n) for s, n in zip(cohort.subjects, seen.sum(axis=1), strict=True) if n}
-        folds.append(Fold(number, rows, Split(train, test), repeated))
+        marks = mark_rows(as_cohort(test), [xr.Dataset(seen_ids(as_cohort(train)))])
+        folds.append(_without(Fold(number, rows, Split(train, test), {}), marks))
     return folds
+
+
+def _checked_by_content(study: xr.Dataset, folds: list[Fold]) -> list[Fold]:
+    """The folds without the test rows that a model's guard would find in the data. A sample of voxels is read."""
+    sample, checked = narrowed(study), []
+    for fold in folds:
+        train, test = (
+            as_cohort(sample.sel(subject=side["subject"].values).isel(time=rows)).with_rows(
+                side["has_time"].values
+            )
+            for side, rows in zip(fold.split[:2], fold.rows, strict=True)
+        )
+        checked.append(_without(fold, mark_rows(test, [xr.Dataset(seen_rows(train))])))
+    return checked
+
+
+def _without(fold: Fold, marks: Marks) -> Fold:
+    """Make the marked test rows absent, so that no method scores them, nor does the baseline."""
+    test, seen = fold.split.test, marks.fitted.sum(axis=1)
+    has_time = test["has_time"].variable.copy(
+        data=test["has_time"].values & ~marks.fitted & ~marks.near_fitted
+    )
+    repeated = Counter(fold.repeated) + Counter(dict(zip(test["subject"].values, seen.tolist(), strict=True)))
+    return fold._replace(
+        split=fold.split._replace(test=test.assign_coords(has_time=has_time)), repeated=repeated
+    )
 
 
 def plan_folds(
@@ -128,6 +154,8 @@ def plan_folds(
             )
         scorer = scorer or Decoding()
     choices = [scorer] if scorer else [Decoding(), Matching(window)]
+    if any(each.can_score(fold.split.test) for each in choices for fold in folds):
+        folds = _checked_by_content(study, folds)
     scorable = [[fold for fold in folds if each.can_score(fold.split.test)] for each in choices]
     best = 0 if scorable[0] and len(scorable[0]) >= len(scorable[-1]) else -1
     scorer, usable = choices[best], scorable[best]

@@ -11,15 +11,19 @@ from dhyper.engine.blocks import Block, fetch, stream, streams
 from dhyper.engine.graph import Graph, active_client, batches, call, local_threads
 from dhyper.engine.memory import check_task_memory, task_budget
 from dhyper.engine.progress import listening, report
-from dhyper.engine.survey import plain_arrays
+from dhyper.engine.survey import faulty_rows, plain_arrays
 from dhyper.errors import InputError, LeakError, check_choice, listing
 from dhyper.evaluate.features import Columns, Features, Span
+from dhyper.guard.duplicates import check_distinct_series
+from dhyper.guard.marks import Marks
+from dhyper.guard.outputs import first_features, recall_marks
 from dhyper.kernels.arrays import Array, floating, like, namespace, to_host
 from dhyper.kernels.scores import Total, add_totals, total
 
 _SPAN_CELLS = 5 * 2**20  # one stored chunk, also of a long study
 _BYTES_PER_CELL = 72  # a span's total, a subject, the others' mean and their temporaries
 _BYTES_PER_ROW = 4096  # the least that a task works with: a tile of the row-by-row product
+_LEAST_ROWS = 10  # that must remain, once those near a fitted row are left out
 _READING = "Reading the rows to score"
 
 
@@ -51,6 +55,8 @@ class Panel:
             self._sources, self.n_rows = streams(self.labelled.data), self.labelled.shape[1]
             marked = self.labelled.name == "bold" and "has_voxel" in self.labelled.coords
             self._names = _Names(self.labelled["time"].values, str(self.labelled.dims[2]), marked)
+            surveyed = "has_time" in self.labelled.coords
+            arrays = {} if surveyed else {s: self.labelled.data[i, ...] for i, s in enumerate(self.subjects)}
         _check_subjects(self.subjects)
         self.follows = np.arange(self.n_rows) > 0 if self.labelled is None else find_follows(self.labelled)
         self.present = self._mask("has_time", default=True)
@@ -66,17 +72,23 @@ class Panel:
         self._kept: list[Any] = []
         self._total: Any = None
         self._admit()
+        if arrays:
+            self.present &= ~faulty_rows(arrays)
 
-        fitted = self._mask("fitted", default=False) & (not allow_fitted)
+        fitted, near = (self._mask(name, default=False) & (not allow_fitted) for name in Marks._fields)
         # A fitted row may have been blanked with NaN. One subject's rows settle most refusals early.
         if len(suspects := np.flatnonzero((fitted & self.present).any(axis=1))):
             self._find_rows(suspects[:1].tolist())
             self._check_leak(fitted, suspects[:1])
-        if len(self.spans) == 1:
-            self._read_narrow()
-        elif not parts:
-            self._find_rows(range(len(self.subjects)))
+        self._leave_out(near)
+        self._read(rows_known=bool(parts))
         self._check_leak(fitted, suspects)
+        if not parts and not allow_fitted:
+            fitted, near = self._recalled_marks()
+            self._check_leak(fitted, np.arange(len(self.subjects)))
+            if (near & self.present).any():
+                self._leave_out(near)
+                self._read(rows_known=True)
         self.n_present = self.present.sum(axis=0)
 
     def reader(self, graph: Graph, span: Span, *, rows_known: bool = True) -> "Reader":
@@ -94,6 +106,42 @@ class Panel:
             return np.full(tuple(sizes.values()), default)
         return fetch(self.labelled[name].variable.set_dims(sizes).transpose(*sizes).data) == 1
 
+    def _read(self, *, rows_known: bool) -> None:
+        if len(self.spans) == 1:
+            self._read_narrow()
+        elif not rows_known:
+            self._find_rows(range(len(self.subjects)))
+
+    def _leave_out(self, near: np.ndarray) -> None:
+        """Take the rows that share noise with a fitted one out of `present`, unless too few would remain."""
+        before, self.present = self.present.sum(axis=1), self.present & ~near
+        after = self.present.sum(axis=1)
+        few = (after < before) & (after < np.maximum(np.minimum(_LEAST_ROWS, before / 2), before / 5))
+        if few.any():
+            index = int(few.argmax())
+            raise LeakError(
+                f"{before[index] - after[index]} of subject {self.subjects[index]!r}'s {before[index]} rows share "
+                "their noise with a row that the model was fitted on: they are close to one in time, or are one "
+                "that was filtered anew. On such rows even noise scores well, and too few others remain. Hold out "
+                "whole runs or long stretches, not single frames; or pass allow_fitted=True."
+            )
+
+    def _recalled_marks(self) -> np.ndarray:
+        """The marks that the values had, if the input has lost them. Refuses one subject under two ids."""
+        marks, kept = np.zeros((len(Marks._fields), *self.present.shape), bool), []
+        has_marks = self.labelled is not None and "fitted" in self.labelled.coords
+        for batch in batches(range(len(self.subjects)), 64):
+            graph = Graph()
+            reader = self.reader(graph, self.spans[0])
+            tasks = [graph.add(first_features, reader.values(subject)) for subject in batch]
+            found = graph.compute(tasks, _READING)
+            kept += [each[:, :2].copy() for each in found]
+            if not has_marks:
+                marks[:, batch] = recall_marks(found)
+        if not marks[0].any():
+            check_distinct_series(self.subjects, kept)
+        return marks
+
     def _find_rows(self, subjects: Sequence[int]) -> None:
         for batch in batches(subjects, 64):
             graph, found = Graph(), []
@@ -104,7 +152,7 @@ class Panel:
 
     def _read_narrow(self) -> None:
         """Find the rows and the total in one pass, and keep the values if the workers have room for them."""
-        graph, n = Graph(), len(self.subjects)
+        graph, n, self._kept = Graph(), len(self.subjects), []
         reader = self.reader(graph, self.spans[0], rows_known=False)
         values = [graph.add(_same, reader.values(subject)) for subject in range(n)]
         results = [*(graph.add(_rows_of, each) for each in values), _sum_tree(graph, values)]

@@ -1,0 +1,122 @@
+"""Refusing data that a model's maps do not suit: on another scale than the fit's, or of other people."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dhyper.errors import InputError, listing
+from dhyper.guard.content import Content, Moments
+
+_LEAST_ROWS = 20  # for a voxel's deviation to say anything
+_LEAST_VOXELS = 32  # for a pattern over voxels to say anything
+_BASELINE = (
+    10  # deviations. Betas and snapshots of standardized data stay well below, and raw fMRI well above
+)
+
+
+class Comparison(NamedTuple):
+    """One subject, as it was fitted and as it is given now."""
+
+    subject: str
+    fitted: Content
+    given: Moments
+    n_frames: tuple[int, int]  # on either side; 0 for rows that are no time series, such as betas
+    data_sets: tuple[str, str]  # "" if unknown
+    known_scan: bool  # whether any of the given rows are from a scan that this subject was fitted on
+
+
+def check_scale(subjects: Sequence[Comparison]) -> None:
+    for each in subjects:
+        if difference := _scale_difference(each):
+            raise InputError(
+                f"The data of subject {each.subject!r} are not on the scale that the model was fitted on: "
+                f"{difference}. Prepare both in the same way, for example by ingesting both with "
+                "standardize=True. If the difference is intended, pass check_scale=False."
+            )
+
+
+def _scale_difference(each: Comparison) -> str | None:
+    both = (each.fitted.std > 0) & np.isfinite(each.given.std)
+    if not both.any():
+        return None
+    means = np.array([each.fitted.mean[both], each.given.mean[both]], float)
+    stds = np.array([each.fitted.std[both], each.given.std[both]], float)
+    level, spread = np.median(np.abs(means), axis=1), np.median(stds, axis=1)
+    typical = (
+        f"a typical voxel had mean {level[0]:.3g} and deviation {spread[0]:.3g} in the fit, "
+        f"and has {level[1]:.3g} and {spread[1]:.3g} here"
+    )
+    if level.max() > 2 * level.min() and np.ptp(level) > _BASELINE * spread.max():
+        return typical
+    if min(each.n_frames) < _LEAST_ROWS or not (varied := stds[1] > 0).any():
+        return None
+    # Any stretch of standardized frames has a mean square near 1, though drift may leave it little variance.
+    sizes = np.median(np.hypot(means, stds), axis=1)
+    standardized = (level < 0.5) & (np.abs(sizes - 1) < 0.2)
+    if standardized.sum() == 1 and sizes.max() > 1.6 * sizes.min() and sizes.max() > 1.6:
+        return typical
+    if spread.max() > 10 * spread.min():
+        return typical
+    # The interquartile range of the log ratio, beside what sampling gives with this autocorrelation.
+    uneven = np.ptp(np.quantile(np.log(stds[1, varied] / stds[0, varied]), [0.25, 0.75]))
+    sampling = np.sqrt((1 + each.fitted.gap / 3) * (1 / each.n_frames[0] + 1 / each.n_frames[1]))
+    if standardized.any() and varied.sum() >= _LEAST_VOXELS and uneven > 0.3 + 2 * sampling:
+        return "the voxels' deviations differ from the fitted ones, each by a factor of its own"
+    return None
+
+
+def check_people(subjects: Sequence[Comparison], others: Sequence[Sequence[Content]]) -> None:
+    """`others` are, for each subject, a few other fitted subjects on its grid."""
+    refused = {}
+    for each, own_others in zip(subjects, others, strict=True):
+        # An identity such as "doi:..." can be compared only with one of its own kind.
+        known_sets = all(each.data_sets) and len({name.partition(":")[0] for name in each.data_sets}) == 1
+        if each.known_scan or (known_sets and len(set(each.data_sets)) == 1):
+            continue
+        same = _same_mean_image(each, own_others)
+        if same is False:
+            refused[each.subject] = "the mean image is not that of the person who was fitted"
+        elif same is None and known_sets:
+            refused[each.subject] = "the data are from another data set than the fitted ones"
+    if refused:
+        raise InputError(
+            f"Subject {listing(refused)} seems to be someone else than in the model: "
+            f"{next(iter(refused.values()))}. Give new people ids of their own, as in "
+            "study.assign_coords(subject=[...]), and calibrate them with add_subjects. "
+            "If they are the same people, pass check_people=False."
+        )
+
+
+def _same_mean_image(each: Comparison, others: Sequence[Content]) -> bool | None:
+    """Whether the two mean images agree in what sets this person apart from the others; None if they cannot tell."""
+    images = np.array([each.fitted.mean_image, each.given.mean_image], float)
+    usable = np.isfinite(images).all(axis=0) & (each.fitted.std > 0)
+    if usable.sum() < _LEAST_VOXELS:
+        return None
+    noise = np.median(np.array([each.fitted.image_noise, each.given.image_noise])[:, usable], axis=1)
+    if (np.median(images[:, usable], axis=1) < 3 * noise).any():  # no raw intensities
+        return None
+    design, n_others = np.ones((usable.size, 1)), 0
+    if others:
+        theirs = np.array([_at(other, each.fitted.voxel_id) for other in others])
+        counts = np.isfinite(theirs).sum(axis=0)
+        if (usable & (counts > 0)).sum() >= _LEAST_VOXELS:
+            usable &= counts > 0
+            design = np.column_stack([design, np.nansum(theirs, axis=0) / np.maximum(counts, 1)])
+            n_others = int(np.median(counts[usable]))
+    own = images[:, usable].T
+    rest = own - design[usable] @ np.linalg.lstsq(design[usable], own)[0]
+    if (rest.std(axis=0) <= noise).any():  # nothing sets anyone apart
+        return None
+    # Two strangers correlate by up to 1 / (n + 1) through the error of the mean of n others.
+    strangers = 1 / (n_others + 1) if n_others else 0.3
+    return bool(np.corrcoef(rest.T)[0, 1] > strangers + 0.25 * (1 - strangers))
+
+
+def _at(other: Content, voxel_id: np.ndarray) -> np.ndarray:
+    """The other subject's mean image in these voxels, relative to its own level; NaN where it was not sampled."""
+    known = other.std > 0
+    level = np.median(np.abs(other.mean_image[known])) if known.any() else 0
+    values = dict(zip(other.voxel_id[known].tolist(), other.mean_image[known] / (level or 1), strict=True))
+    return np.array([values.get(each, np.nan) for each in voxel_id.tolist()])
