@@ -74,8 +74,11 @@ def mark_rows(
         if check_people:
             mismatch.check_people(compared, [_others(each, small[id(each.part.arrays)]) for each in own])
     gaps = [gap for part in parts if "sample_gap" in part for gap in part["sample_gap"].values]
-    near = near_in_time(cohort, parts, fitted | similar, int(np.median(gaps)) if gaps else 0)
+    gap = int(np.median(gaps)) if gaps else 0
     fitted &= cohort.has_time
+    near = near_in_time(cohort, parts, fitted, gap)
+    if (unexplained := similar & cohort.has_time & ~near).any():  # a fitted frame must lie close to each
+        near |= near_in_time(cohort, parts, unexplained, gap)
     return Marks(fitted, (near | similar | carried(cohort, "near_fitted")) & cohort.has_time & ~fitted)
 
 
