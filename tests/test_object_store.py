@@ -12,6 +12,7 @@ from image_files import save, series
 import dhyper
 from dhyper.io import writer
 from dhyper.store.draft import Draft
+from dhyper.store.location import Location
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +81,22 @@ def test_a_study_and_a_model_live_in_a_bucket(s3, bucket, tmp_path, monkeypatch)
     s3.rm(f"{url}/bold/c/1/0/0")
     with pytest.raises(dhyper.StoreError, match="bold/c/1/0/0 is damaged"):
         study.bold.compute()
+
+
+def test_names_are_literal_and_appending_moves_no_one(s3, bucket, tmp_path, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(6, 4))
+    neighbour, url = dhyper.from_arrays({"a": x}, f"{bucket}/s1.zarr"), f"{bucket}/s[1].zarr"
+    dhyper.from_arrays({"a": -x}, url)
+    s3.pipe_file(f"{url}/bold/notes.txt", b"mine")
+    with monkeypatch.context() as patch:  # stopped after the old chunks have gone
+        patch.setattr(Location, "move", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            dhyper.from_arrays({"a": x[:, :2]}, url, overwrite=True)
+    assert dhyper.open_study(url).bold.values.shape == (1, 6, 2)
+
+    before = s3.info(f"{url}/bold/c/0/0/0")
+    study = dhyper.append_subjects(url, dhyper.from_arrays({"b": x**2}, tmp_path / "b"))
+    assert s3.info(f"{url}/bold/c/0/0/0") == before
+    assert np.isnan(study.bold.values[:, 0]).tolist() == [[False, False, True, True], [False] * 4]
+    assert s3.cat_file(f"{url}/bold/notes.txt") == b"mine"
+    assert np.isfinite(neighbour.bold.values).all()

@@ -203,7 +203,7 @@ def _unseen_rows(values: "xr.DataArray", everyone: Any, model: Any) -> "xr.DataA
     if not kept.all():
         names = dict.fromkeys(values["run_name"].values[~kept])
         warn(f"Run {listing(names)} is left out, since the model was fitted on it. --allow-fitted keeps it.")
-    if n_blank := np.count_nonzero(seen & kept):
+    if n_blank := int((seen & kept).sum()):
         warn(
             f"The image has NaN in {counted(n_blank, 'frame')} that the model was fitted on, or close to those."
         )

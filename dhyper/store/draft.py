@@ -203,8 +203,9 @@ class Draft:
         shards: tuple[int, ...] | None = None,
     ) -> StoredArray:
         """Declare an array, for tasks to fill. Every chunk of it must be written."""
-        # Zarr's own overwrite would delete every file there, and take the path for a pattern.
-        self.location.delete(array_files(self.location, name))
+        if (self.location / name / METADATA).read():
+            # Zarr's own overwrite would delete every file there, and take the path for a pattern.
+            self.location.delete(array_files(self.location, name))
         array = zarr.create_array(
             self.location.for_zarr,
             name=name,
@@ -256,12 +257,14 @@ class Draft:
         ):  # where a file system locks within one machine only
             raise InputError(f"Another job has written to {self.target} meanwhile. Give each its own store.")
         self._drop_scratch()
-        unused = set(array_names(self.location)).difference(self._arrays)  # of a stopped job with other input
-        self.location.delete([file for name in unused for file in array_files(self.location, name)])
         _write_group(
             self.location, {KIND_KEY: self._record[KIND_KEY], VERSION_KEY: FORMAT_VERSION} | attributes
         )
-        self.location.delete([name for name in store_files(self.location) if name.endswith(".partial")])
+        files = store_files(self.location)
+        # Killed tasks leave half-written files, and a stopped job with other input may have left other arrays.
+        wanted = {METADATA, RECORD, *self._arrays}
+        litter = [name for name in files if name.endswith(".partial") or name.partition("/")[0] not in wanted]
+        self.location.delete(litter)
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self._record |= details | {
             "arrays": list(dict.fromkeys(self._arrays)),
@@ -272,7 +275,7 @@ class Draft:
         self._record["complete"] = True
         if self._replaces:
             old = set(store_files(self.target)).difference(keep)
-            self._staging.replace(sorted(old), store_files(self.location), call)
+            self._staging.replace(sorted(old), sorted(set(files).difference(litter)), call)
         return self.target
 
     def _write_record(self, *, complete: bool = False) -> None:

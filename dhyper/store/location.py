@@ -86,11 +86,9 @@ class Location:
         return self.is_local and os.path.islink(self.url)
 
     def is_vacant(self) -> bool:
-        """Nothing is here, or a folder with no more than a writer leaves that is killed as it starts."""
+        """Nothing is here, or a folder with no more than what stopped writers leave."""
         names = set(self.entries()).difference([STAGING], ownership.half_written(self))
-        if RECORD in names and (self / RECORD).is_vacant():
-            names.remove(RECORD)
-        return not names and not self.is_file() and not self.is_link()
+        return not self.is_file() and all(ownership.is_remnant(self / name) for name in names)
 
     def entries(self) -> dict[str, str]:
         """What is directly in this folder: "directory", or else "file". A link is a file, and has no entries."""

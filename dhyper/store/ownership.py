@@ -23,6 +23,7 @@ LOCK, JOURNAL = "dhyper.lock", "dhyper.json"
 
 _TOKEN = "[0-9a-f]{32}"
 _HALF_WRITTEN = re.compile(rf"(^|/)(zarr|c|\d+)?\.{_TOKEN}\.partial$")  # by Zarr, or by `Location.replacing`
+_CHUNK = re.compile("c(/(0|[1-9][0-9]*))*")
 _BOOKKEEPING = re.compile(rf"{re.escape(LOCK)}(\.{_TOKEN})?|{re.escape(JOURNAL)}")
 _SCRATCH_FILE = re.compile(
     rf"""(
@@ -78,7 +79,7 @@ def array_files(store: "Location", name: str) -> list[str]:
         grid = None  # a damaged store can still be replaced
 
     def is_chunk(file: str) -> bool:
-        if not re.fullmatch(r"c(/(0|[1-9][0-9]*))*", file):
+        if not _CHUNK.fullmatch(file):
             return False
         index = [int(part) for part in file.split("/")[1:]]
         if grid is None:
@@ -97,6 +98,17 @@ def scratch_files(folder: "Location") -> list[str]:
         for name in folder.files()
         if _SCRATCH_FILE.search(f"{folder}/{name}") or _HALF_WRITTEN.search(name)
     ]
+
+
+def is_remnant(entry: "Location") -> bool:
+    """Whether this entry of a folder is all that a writer made as it started, or its last task after it failed."""
+    if entry.is_link() or entry.is_file():
+        return False
+    if entry.name == SCRATCH:
+        return entry.files() == scratch_files(entry)
+    if entry.name == RECORD:
+        return list(entry.entries()) == half_written(entry)
+    return list(entry.entries()) == ["c"] and all(map(_CHUNK.fullmatch, entry.files()))
 
 
 def half_written(folder: "Location") -> list[str]:

@@ -8,7 +8,6 @@ new one does: if the writer is killed, whoever comes next, to read or to write, 
 import json
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import PureWindowsPath
 from typing import Self
@@ -192,7 +191,7 @@ def finish_interrupted(store: Location) -> None:
     """If a writer was stopped as it put this store in place, alone or among a command's results, do the rest."""
     deadline = time.monotonic() + _WAIT_SECONDS
     for staging in _stagings(store):
-        while staging.is_moving():
+        while _visible_journal(staging).steps:
             try:
                 with staging:
                     pass
@@ -218,8 +217,13 @@ def check_not_reserved(store: Location) -> None:
 
 def _stagings(store: Location) -> list[Staging]:
     """That of the folder above if this store is among its results, and the store's own."""
-    stagings = [Staging(store)]
-    with suppress(PermissionError):  # as above one's own prefix in a bucket
-        if (parent := store.parent) and store.name in Staging(parent).journal().stores:
-            stagings.insert(0, Staging(parent))
-    return stagings
+    if store.parent and store.name in _visible_journal(above := Staging(store.parent)).stores:
+        return [above, Staging(store)]
+    return [Staging(store)]
+
+
+def _visible_journal(staging: Staging) -> _Journal:
+    try:
+        return staging.journal()
+    except PermissionError:  # as above one's own prefix in a bucket
+        return _Journal()
