@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from dhyper.errors import InputError
 from dhyper.io.bids_files import File, Tree
@@ -114,14 +115,17 @@ def check_same_start(scans: Sequence[Scan]) -> None:
 
 def _read_outliers(path: str) -> np.ndarray:
     table = read_table(path, "The table of outliers")
+    columns = {
+        name.lower(): pd.to_numeric(table.texts(column), errors="coerce")
+        for column, name in enumerate(table.header)
+    }
     # The columns exact_N are random draws for XCP-D's correlation matrices, and cut nothing from the image.
-    names = [name for name in table.header if not name.startswith("exact_")]
-    flags = np.array([table.numbers(table.header.index(name)) for name in names])
-    if not names or not np.isin(flags, [0, 1]).all():
+    flags = {name: own for name, own in columns.items() if np.isin(own, [0, 1]).all() and "exact" not in name}
+    if not flags or any("displacement" in name for name in columns.keys() - flags.keys()):
         raise InputError(
             f"{path} must hold a 0 or 1 for each frame, as XCP-D writes it. If it is another tool's, rename it."
         )
-    return np.asarray(flags.any(axis=0))
+    return np.asarray(np.any(list(flags.values()), axis=0))
 
 
 def _original_frames(tree: Tree, sources: list[str]) -> int | None:
