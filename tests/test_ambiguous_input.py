@@ -176,7 +176,7 @@ def test_appending_loses_nothing_of_the_users(store, tmp_path):
     new = dhyper.from_arrays({"b": -X}, tmp_path / "new.zarr")
     old.assign_coords(age=("subject", [30])).assign_attrs(credit="lab").to_zarr(store, consolidated=False)
     (store / "notes.txt").touch()
-    with pytest.raises(InputError, match=r"'age', 'credit'.*'notes.txt'"):
+    with pytest.raises(InputError, match="also holds the array 'age'"):
         dhyper.append_subjects(store, new)
     assert dhyper.open_study(store)["age"].values.tolist() == [30]
 

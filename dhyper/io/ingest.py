@@ -148,17 +148,15 @@ def _scratch(draft: Draft, scratch: StoreLike | None) -> Iterator[Location]:
         return
     # Named after the study, so that running again finds what a killed job left.
     name = f"dhyper-scratch-{hashlib.sha256(draft.target.url.encode()).hexdigest()[:16]}"
-    folder = Location.of(scratch) / name
-    try:
-        (folder / "probe").open("wb").close()
-    except OSError as error:
-        raise InputError(f"{scratch} cannot be written ({error.strerror}). Set scratch elsewhere.") from None
-    try:
-        with draft:
-            yield folder
-    finally:
-        if (draft.location.record() or {}).get("complete", True):
-            folder.remove()
+    draft.other_scratch = Location.of(scratch) / name
+    with draft:
+        try:
+            (draft.scratch / "probe").write(b"")
+        except OSError as error:
+            raise InputError(
+                f"{scratch} cannot be written ({error.strerror}). Set scratch elsewhere."
+            ) from None
+        yield draft.scratch
 
 
 def _work_folder(scratch: Location, stamp: str) -> Location:

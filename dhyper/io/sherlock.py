@@ -79,7 +79,8 @@ def fetch_sherlock(
     folder = Path(pooch.os_cache("dhyper") if data_dir is None else os.path.expanduser(data_dir), "sherlock")
     if store is None:
         store = folder / f"first-{n_subjects}.zarr"
-        if Location.of(store).kind() == "study" and not overwrite:
+        cached = Location.of(store)
+        if cached.kind() == "study" and (cached.record() or {}).get("complete", True) and not overwrite:
             return open_study(store).assign_attrs(credit=_CREDIT)
     check_target(store, "study", overwrite=overwrite)
 
