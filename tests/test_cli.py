@@ -97,14 +97,13 @@ def test_align_equals_the_library(study, aligned):
         "segment_matching": matching,
         "segment_matching_unaligned": dhyper.metrics.segment_matching(test),
         "segment_matching_chance": matching["chance"],
-        "isc": dhyper.metrics.isc(shared),
         "isc_unaligned": dhyper.metrics.isc(test),
         "n_windows": [52, 32, 52],
         "n_rows": [60, 40, 60],
     }
     np.testing.assert_allclose(table[list(expected)].T, list(expected.values()), atol=1e-5)
     compared = dhyper.compare({"": model}, data, cv=[([1], [2])], metric="isc", return_scores=True)[1]
-    np.testing.assert_allclose(table["isc_null"], compared["null"][:3], atol=1e-5)
+    np.testing.assert_allclose(table[["isc", "isc_null"]], compared[["score", "null"]][:3], atol=1e-5)
     assert listed(out) == RESULTS
     assert facts(result)["Scored on"] == "run 2 'second' (60 rows)"
     assert (facts(result)["Ridge"], facts(result)["Components"]) == ("1", "3")
@@ -126,8 +125,8 @@ def test_shared_store_keeps_the_leak_mark_with_or_without_dhyper(aligned):
         np.testing.assert_array_equal(shared["fitted"], np.tile(np.arange(120) < 60, (3, 1)))
         with pytest.raises(dhyper.LeakError):
             dhyper.metrics.isc(shared)
-        held_out = dhyper.metrics.isc(dhyper.select(shared, runs=2))
-        np.testing.assert_allclose(held_out, scores(aligned[0])["isc"], atol=1e-5)
+        held_out = dhyper.metrics.segment_matching(dhyper.select(shared, runs=2))
+        np.testing.assert_allclose(held_out, scores(aligned[0])["segment_matching"], atol=1e-5)
 
 
 @pytest.mark.parametrize("chunk", ["shared/c/1/0/0", "fitted/c/0/0"])

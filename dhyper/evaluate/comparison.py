@@ -1,25 +1,28 @@
 """Several aligners on the same held-out rows, beside no alignment and a null."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dhyper.align.base import Aligner
 from dhyper.align.crossfit import Result, check_fits, cross_transform
+from dhyper.align.piecewise import PiecewiseAlignment
+from dhyper.engine.blocks import fetch
 from dhyper.engine.cohort import as_cohort, with_subject_axis
-from dhyper.errors import InputError, TooLargeError, check_choice, check_count, listing, warn
-from dhyper.evaluate.features import GridError
-from dhyper.evaluate.folds import Fold, by_cv, plan_folds, pool, score_aligned, score_unaligned
+from dhyper.errors import InputError, check_choice, check_count, listing, warn
+from dhyper.evaluate.folds import Fold, by_cv, plan_folds
 from dhyper.evaluate.null import null_folds
 from dhyper.evaluate.scorers import Scorer, as_scorer
+from dhyper.evaluate.tables import DETAILS, SUMMARY, UNALIGNED, by_subject, summarise
+from dhyper.evaluate.tally import Tally, regions_used, within
 from dhyper.store.location import Location
 from dhyper.store.schema import FIELDS
 
-UNALIGNED = "no alignment"
-SUMMARY = ["mean", "sd", "min", "max", "null", "chance", "n_subjects"]
-DETAILS = ["method", "fold", "subject", "score", "null", "chance", "n", "n_components"]
+__all__ = ["DETAILS", "SUMMARY", "UNALIGNED", "Comparison", "Tally", "by_subject", "compare", "summarise"]
 
 
 def compare(
@@ -40,15 +43,18 @@ def compare(
     metric
         "segment_matching", "isc", "decoding", or a function from a (subject, time, feature) array to a score
         for each subject. By default decoding if the rows have classes, and otherwise segment matching.
+        ISC is each held-out voxel's correlation with what the other subjects predict for it.
     window
         For segment matching.
     null
-        Also fit and score each method on a study whose subjects' rows no longer correspond.
+        Also score seeded draws in which the subjects' held-out rows no longer correspond, and fit each method
+        once more on such rows, which shows a leak.
     return_scores
         Return a second DataFrame, with a row for each method, fold and subject.
 
     Returns a DataFrame with a row for each method and one for "no alignment". Its columns are the `mean`, `sd`,
-    `min` and `max` over subjects, the mean `null` and `chance`, and `n_subjects`.
+    `min` and `max` over subjects; the mean `null` and `chance`; `n_subjects`; `null_sd`, the standard deviation
+    of the mean under the null; and `null_refit`. If a method is piecewise, every row is of the atlas's voxels.
     """
     check_choice("return_scores", return_scores, False, True)
     comparison = Comparison.plan(estimators, study, cv, metric, window, null)
@@ -72,6 +78,7 @@ class Comparison(NamedTuple):
         check_count("window", window)
         check_choice("null", null, False, True)
         estimators, study = _checked_estimators(estimators), _checked_study(study)
+        study = within(study, _atlas_regions(estimators, study))
         given = None if metric is None else as_scorer(metric, window)
         folds, scorer = plan_folds(study, by_cv(study, cv, window), given, window)
         check_fits(estimators, [fold.split for fold in folds])
@@ -84,10 +91,19 @@ class Comparison(NamedTuple):
         tally = Tally(self.scorer, self.estimators, self.null_folds)
         tally.add_unaligned(self.study, self.folds)  # first, since it shows whether a user's metric works
         folds = self.folds + self.null_folds
-        for result in cross_transform(self.estimators, self.study, [f.split for f in folds], scratch):
-            tally.add(folds[result.split], result)
-            if watch and result.split < len(self.folds):
-                watch(folds[result.split], result)
+        with closing(
+            cross_transform(self.estimators, self.study, [f.split for f in folds], scratch)
+        ) as results:
+            for result in results:
+                # The regions of a user's own estimator are known only from what it returns.
+                regions = None if isinstance(result.model, Aligner) else regions_used(result.shared)
+                if within(self.study, regions) is not self.study:
+                    break
+                tally.add(folds[result.split], result)
+                if watch and result.split < len(self.folds):
+                    watch(folds[result.split], result)
+        if within(self.study, regions) is not self.study:
+            return self._within(regions).run(scratch, watch)
         if tally.no_baseline:
             warn(f"There is no score without alignment. {tally.no_baseline}")
         found = tally.table()
@@ -96,57 +112,25 @@ class Comparison(NamedTuple):
             warn(f"Subject {listing(lacking)} has no score in any fold, and is not in the table.")
         return found
 
+    def _within(self, regions: np.ndarray | None) -> "Comparison":
+        def narrowed(fold: Fold) -> Fold:
+            train, test = (within(side, regions) for side in fold.split[:2])
+            return fold._replace(split=fold.split._replace(train=train, test=test))
 
-class Tally:
-    """One metric's scores of several methods, as they come in fold by fold."""
-
-    def __init__(self, scorer: Scorer, methods: Iterable[str], null_folds: Sequence[Fold] = ()) -> None:
-        self.scorer, self._null_folds = scorer, null_folds
-        self.no_baseline: InputError | None = None  # why there is no score without alignment
-        self._scores: dict[str, list[pd.DataFrame]] = {name: [] for name in (*methods, UNALIGNED)}
-        self._nulls: list[pd.DataFrame] = []
-
-    def add(self, fold: Fold, result: Result) -> None:
-        table = score_aligned(self.scorer, result.shared, fold)
-        if fold.split.order is None:
-            self._scores[result.name].append(table.assign(n_components=result.shared.shape[-1]))
-        else:
-            self._nulls.append(table.assign(method=result.name))
-
-    def add_unaligned(self, study: xr.Dataset, folds: list[Fold]) -> None:
-        try:
-            self._scores[UNALIGNED] = score_unaligned(self.scorer, study, folds)
-        except (GridError, TooLargeError) as error:
-            self.no_baseline = error
-
-    def table(self) -> pd.DataFrame:
-        """A row for each method, fold and subject. The columns bear the metric's name."""
-        tables = [table.assign(method=name) for name, own in self._scores.items() for table in own]
-        found, keys = pd.concat(tables).reset_index(), DETAILS[:3]
-        if self._nulls:
-            nulls = pd.concat(self._nulls).reset_index().set_index(keys)
-            found = found.join(nulls["score"].rename("null"), keys)
-        return found.reindex(columns=pd.Index(DETAILS, name=self.scorer.name)).astype(
-            {"n_components": "Int64"}
+        return self._replace(
+            study=within(self.study, regions),
+            folds=list(map(narrowed, self.folds)),
+            null_folds=list(map(narrowed, self.null_folds)),
         )
 
 
-def by_subject(scores: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """For each method, the subjects that have a score, with their folds pooled."""
-    return {
-        name: pool(scores[scores["method"] == name].set_index("subject")).dropna(subset="score")
-        for name in dict.fromkeys([*scores["method"], UNALIGNED])
-    }
-
-
-def summarise(scores: pd.DataFrame) -> pd.DataFrame:
-    """The table of `compare`, from its scores. Each subject counts once, whatever its number of rows."""
-    rows = {
-        name: [*own["score"].agg(["mean", "std", "min", "max"]), *own[["null", "chance"]].mean(), len(own)]
-        for name, own in by_subject(scores).items()
-    }
-    columns = pd.Index(SUMMARY, name=scores.columns.name)
-    return pd.DataFrame(rows.values(), pd.Index(list(rows), name="method"), columns)
+def _atlas_regions(estimators: Mapping[str, Any], study: xr.Dataset) -> np.ndarray | None:
+    """The atlas's regions, if an estimator is piecewise or holds one that is."""
+    parts = [part for each in estimators.values() for part in (each, *each.get_params().values())]
+    if not any(isinstance(part, PiecewiseAlignment) for part in parts):
+        return None
+    regions = np.setdiff1d(fetch(study["voxel_region"].data), [0])
+    return regions if regions.size else None
 
 
 def _checked_estimators(estimators: Any) -> dict[str, Any]:

@@ -119,13 +119,20 @@ def as_scorer(metric: Any, window: int) -> Scorer:
         (Correlation(), metrics.isc),
         (Decoding(), metrics.decode_between_subjects),
     ):
-        if metric is function or (isinstance(metric, str) and metric in (scorer.name, function.__name__)):
+        if _unwrapped(metric) is function or (
+            isinstance(metric, str) and metric in (scorer.name, function.__name__)
+        ):
             return scorer
     if not callable(metric):
         raise InputError(
             f"metric must be 'segment_matching', 'isc', 'decoding' or a function, not {metric!r}."
         )
     return Custom(metric)
+
+
+def _unwrapped(metric: Any) -> Any:
+    """`isc` has no option that a comparison could use, so a `partial` of it is the metric itself."""
+    return metrics.isc if getattr(metric, "func", None) is metrics.isc else metric
 
 
 def labels_differ(study: xr.Dataset) -> bool:

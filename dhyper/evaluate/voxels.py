@@ -12,9 +12,10 @@ import xarray as xr
 from dhyper.align.crossfit import Split
 from dhyper.engine.blocks import fetch
 from dhyper.errors import InputError, held_warnings
+from dhyper.evaluate.drift import held_out_stretches, without_drift
 from dhyper.evaluate.metrics import isc
+from dhyper.evaluate.prediction import is_in_voxels, on_host, predict_voxels
 from dhyper.evaluate.scorers import labels_differ
-from dhyper.kernels.arrays import to_host
 from dhyper.store.geometry import same_grid
 from dhyper.store.schema import PADDING
 
@@ -29,6 +30,7 @@ class Agreement:
         self.subjects = subjects[:: -(-subjects.size // MOST_SUBJECTS)].tolist()
         self._train, self._test = (side["bold"].sel(subject=self.subjects) for side in split[:2])
         self._present, self._labels = self._test["has_time"].values, self._test["label"].values
+        self._stretches = held_out_stretches(split, whole_runs=True)
         classes = np.unique(self._labels[self._present & (self._labels != "")])
         self.classes = classes if labels_differ(split.test) else None
         if self.classes is not None and self.classes.size < 3:
@@ -36,7 +38,8 @@ class Agreement:
 
     def unaligned(self) -> xr.DataArray:
         """Each voxel with the same voxel of the others' mean."""
-        return self._with_others(self._test)
+        with held_warnings():  # the scores have said who is left out
+            return isc(self._moments(self._test), per_feature=True)
 
     def aligned(self, model: Any, shared: xr.DataArray) -> xr.DataArray:
         """Each voxel with what the others' mean in the shared space predicts for it.
@@ -44,8 +47,12 @@ class Agreement:
         The result is lazy if it needs only the model's template, so that several can share a pass over the data.
         """
         shared = shared.sel(subject=self.subjects)
-        if "voxel" in shared.dims:
-            return self._with_others(shared)
+        predicted: Any
+        if is_in_voxels(shared, self._test):
+            present = self._test["has_time"].variable
+            others = predict_voxels(model, shared.assign_coords(has_time=present))
+            predicted = on_host(self._moments(self._test.copy(data=others)))
+            return self._correlated(predicted, self._present & (self._present.sum(axis=0) > 1)).compute()
         moments = self._moments(shared)
         own, count = moments.fillna(0), moments.notnull()
         others = (own.sum("subject") - own) / (count.sum("subject") - count).where(lambda n: n > 0)
@@ -53,11 +60,15 @@ class Agreement:
         rows = (others.notnull() & count).any("component").values
         by_region = "component_region" in shared.coords or "region" in model.template_.dims
         if by_region:
-            predicted: Any = _on_host(model.inverse_transform(others.fillna(0)))
+            predicted = on_host(model.inverse_transform(others.fillna(0)))
         else:
             targets = others.fillna(0).values
             predicted = [self._regressed(model.template_, n, target) for n, target in enumerate(targets)]
-        actual = _on_host(self._moments(self._test))
+        found = self._correlated(predicted, rows)
+        return found.compute() if by_region else found
+
+    def _correlated(self, predicted: Any, rows: np.ndarray) -> xr.DataArray:
+        actual = on_host(self._moments(self._test))
         found = da.stack(
             [
                 da.blockwise(_correlations, "v", x[used], "tv", y[used], "tv", concatenate=True, dtype="f4")
@@ -65,16 +76,13 @@ class Agreement:
             ]
         )
         kept = {name: each.variable for name, each in self._test.coords.items() if "time" not in each.dims}
-        return xr.DataArray(found.compute() if by_region else found, kept, ("subject", "voxel"))
-
-    def _with_others(self, data: xr.DataArray) -> xr.DataArray:
-        with held_warnings():  # the scores have said who is left out
-            return isc(self._moments(data), per_feature=True)
+        return xr.DataArray(found, kept, ("subject", "voxel"))
 
     def _moments(self, data: xr.DataArray) -> xr.DataArray:
         """The rows that may be scored, or their classes' means; NaN where there is none."""
         present = xr.Variable(("subject", "time"), self._present)
-        data = data.copy(data=_on_host(data)).assign_coords(has_time=present).where(present)
+        data = data.copy(data=on_host(data)).assign_coords(has_time=present).where(present)
+        data = without_drift(data, self._stretches)
         if self.classes is None:
             return data
         member = (self._labels[:, None] == self.classes[:, None]) & self._present[:, None]
@@ -89,11 +97,7 @@ class Agreement:
             template = template.reindex({"class": train["label"].values})
         rows = np.flatnonzero(train["has_time"].values & ~np.isnan(template.values[:, 0]))
         own = template.values[rows]
-        return da.dot(target, da.dot(np.linalg.pinv(own - own.mean(axis=0)), _on_host(train)[rows]))
-
-
-def _on_host(data: xr.DataArray) -> da.Array:
-    return da.map_blocks(to_host, da.asarray(data.data), meta=np.empty((0,) * data.ndim, data.dtype))
+        return da.dot(target, da.dot(np.linalg.pinv(own - own.mean(axis=0)), on_host(train)[rows]))
 
 
 def _correlations(x: np.ndarray, y: np.ndarray) -> np.ndarray:

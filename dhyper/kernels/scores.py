@@ -3,7 +3,7 @@
 Everything is float64: a hit can hang on the last digits of a correlation when features have baselines.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +78,37 @@ def feature_correlations(x: Array, everyone: Total) -> np.ndarray:
     varies = (n > 2) & (x_std > tiny * x_level) & (std > tiny * (level + x_level + x_std))
     covariance = to_host(xp.sum(x * others, axis=0)) / n
     return np.clip(np.divide(covariance, x_std * std, out=np.full(n.shape, np.nan), where=varies), -1, 1)
+
+
+def residuals(x: Array, basis: np.ndarray) -> Array:
+    """`x` less its part along the orthonormal columns of `basis`. A NaN stays where it is, and spoils no other."""
+    xp, x = namespace(x), double(x)
+    finite, columns = xp.isfinite(x), like(basis, x)
+    known = _zeroed(x, finite)
+    left = known - columns @ (columns.T @ known)
+    varies = xp.sum(left * left, axis=0) > _ROUND_OFF**2 * x.shape[0] * xp.sum(known * known, axis=0)
+    return xp.where(finite, _zeroed(left, varies), x)
+
+
+def predicted_correlations(
+    x: np.ndarray, sources: Iterable[np.ndarray], patterns: np.ndarray | None, drift: np.ndarray
+) -> np.ndarray:
+    """(source, feature): each feature's correlation with `source @ patterns`, or with the source's own feature.
+
+    The orthonormal columns of `drift`, which span the mean, are taken out of both sides. A constant feature is
+    NaN. A constant prediction scores 0, so that no method gains by leaving a feature out.
+    """
+    x, found = residuals(x, drift), []
+    norms = np.linalg.norm(x, axis=0)
+    for source in (residuals(each, drift) for each in sources):
+        if patterns is None:
+            products, squares = (source * x).sum(axis=0), (source * source).sum(axis=0)
+        else:
+            products = (source.T @ x * patterns).sum(axis=0)
+            squares = (source.T @ source @ patterns * patterns).sum(axis=0)
+        scale = norms * np.sqrt(np.maximum(squares, 0))
+        found.append(np.divide(products, scale, out=np.zeros_like(scale), where=scale > 0))
+    return np.where(norms > 0, np.clip(found, -1, 1), np.nan)
 
 
 class Windows(NamedTuple):

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dhyper.evaluate.comparison import UNALIGNED, by_subject, summarise
+from dhyper.evaluate.drift import held_out_stretches
 from dhyper.evaluate.folds import Fold
+from dhyper.evaluate.tables import UNALIGNED, by_subject, leaking, n_draws, summarise
 from dhyper.report import plots, sections
 from dhyper.report.citations import between, joined, method
 from dhyper.report.evidence import Evidence
@@ -17,18 +18,25 @@ from dhyper.report.page import Page
 from dhyper.report.style import number, title
 
 _NULL = (
-    "For a null, each fit and score was repeated after every subject's rows had been moved, within runs where "
-    "possible, so that they no longer corresponded."
+    "For a null distribution, each subject's held-out rows were moved at random, by a circular shift within each "
+    "run or a shuffle of whole blocks of one class, and scored again ({draws} draws in each fold). As a check for "
+    "leaks, each fit was also repeated on rows that had been moved beforehand."
+)
+_LEAK = (
+    "Fitted on rows that do not correspond, {name} still scored {refit}, so part of its score came from noise that "
+    "the training and the held-out rows share. That value stands as its null."
 )
 _ISC = (
-    "Aligned ISC is a mean over components and unaligned ISC over voxels, so their difference means little."
+    "Each held-out voxel's correlation with what the other subjects predict for it, averaged over the voxels."
 )
+_COLUMNS = {"sd": "SD", "null_sd": "SD of null", "null_refit": "refitted null"}
 _MEASURES = {
     "segment_matching": "time-segment matching: the share of a subject's {window}-row segments that correlate "
     "more with the other subjects' mean at the same time than at any time that does not overlap it",
     "decoding": "between-subject decoding: the accuracy, on one subject, of a logistic regression trained on the "
     "other subjects' standardized held-out rows",
-    "isc": "intersubject correlation between a subject and the others' mean, averaged over features",
+    "isc": "intersubject correlation: the mean, over a subject's voxels, of each one's correlation with the other "
+    "subjects' mean, taken in the shared space and mapped back to the voxel, or without alignment in that voxel",
 }
 
 
@@ -48,7 +56,7 @@ def alignment_page(
     page.section("Held-out scores")
     for scores in scored.tables:
         _add_scores(page, scores, leads=scores is first)
-    page.text(_NULL if first["null"].notna().any() else "No null was fitted.", "note")
+    page.text(_null(first) if first["null"].notna().any() else "No null was fitted.", "note")
 
     best = summarise(first).drop(UNALIGNED)["mean"].fillna(-np.inf).idxmax()
     found = standing_out(by_subject(first)[str(best)], first.columns.name, evidence.gaps.counts)
@@ -66,14 +74,18 @@ def alignment_page(
 
 def _add_scores(page: Page, scores: pd.DataFrame, *, leads: bool) -> None:
     metric, summary, methods = scores.columns.name, summarise(scores), by_subject(scores)
-    shown = summary.drop(columns="n_subjects").map(number, metric=metric).rename(columns={"sd": "SD"})
+    shown = summary[["mean", "sd", "min", "max", "null", "null_sd", "null_refit", "chance"]]
+    shown = shown.map(number, metric=metric).rename(columns=_COLUMNS)
     page.table(shown.assign(subjects=summary["n_subjects"]).rename_axis(title(metric)))
     if metric == "isc":
         page.text(_ISC, "note")
+    for leak in _leaks(scores):
+        page.text(f"{leak} Hold out whole runs, if there are several.", "alert")
     if leads:
         aligned = summary.drop(UNALIGNED)
-        for name in aligned.index[aligned["mean"] <= aligned[["null", "chance"]].max(axis=1)]:
-            page.text(f"On average, {name} does no better than its null or chance.", "alert")
+        bound = np.fmax(aligned["null"] + 2 * aligned["null_sd"].fillna(0), aligned["chance"])
+        for name in aligned.index[aligned["mean"] <= bound]:
+            page.text(f"On average, {name} does no better than its null (within 2 SD) or chance.", "alert")
         if len(aligned) > 1:
             with page.figure("Each method's scores on held-out rows.", 0.9 + 0.45 * len(summary)) as ax:
                 plots.scores(scores, ax=ax)
@@ -83,6 +95,15 @@ def _add_scores(page: Page, scores: pd.DataFrame, *, leads: bool) -> None:
         columns |= {name: own["score"], f"null of {name}": own["null"]}
     cells = pd.DataFrame(columns).dropna(axis=1, how="all").map(number, metric=metric)
     page.table(cells, f"{title(metric)} of each subject")
+
+
+def _null(scores: pd.DataFrame) -> str:
+    return _NULL.format(draws=between(n_draws(scores)))
+
+
+def _leaks(scores: pd.DataFrame) -> list[str]:
+    refits = summarise(scores)["null_refit"].map(lambda value: number(value, scores.columns.name))
+    return [_LEAK.format(name=name, refit=refits[name]) for name in leaking(scores)]
 
 
 def _add_fits(page: Page, name: str, fits: list[Fit]) -> None:
@@ -133,12 +154,15 @@ def _sentences(scored: Scored, evidence: Evidence) -> Iterator[str]:
     counts, scores = evidence.gaps.counts, scored.tables[0]
     metric, summary = scores.columns.name, summarise(scores)
     n_runs = np.unique(evidence.study["run"]).size
+    where = "" if evidence.regions is None else " within the atlas"
     yield (
         f"The data of {len(counts):,} subjects ({between(counts['rows'], ',')} rows in {n_runs} "
-        f"run{'s' * (n_runs > 1)}, and {between(counts['voxels'], ',')} voxels each) were aligned by "
+        f"run{'s' * (n_runs > 1)}, and {between(counts['voxels'], ',')} voxels each{where}) were aligned by "
         f"{joined(method(each) for each in scored.estimators.values())}."
     )
     yield f"{_folds(scored.folds, evidence)} Parameters that were not fixed were set from each fit's own rows."
+    if degrees := [each.degree for fold in scored.folds for each in held_out_stretches(fold.split)]:
+        yield f"Drift was removed from each held-out stretch by a polynomial of degree {between(degrees)}."
     for name, fits in evidence.fits.items():
         whose = "The" if len(evidence.fits) == 1 else f"With {name}, the"
         yield f"{whose} {'fits of the folds' if len(fits) > 1 else 'fit'} had {_choices(fits)}."
@@ -146,7 +170,8 @@ def _sentences(scored: Scored, evidence: Evidence) -> Iterator[str]:
         yield f"The final model was fitted on all rows, and had {_choices([evidence.saved])}."
     yield f"Alignment was measured by {_MEASURES[metric].format(window=scored.window)}."
     if scores["null"].notna().any():
-        yield _NULL
+        yield _null(scores)
+        yield from _leaks(scores)
     results = []
     for name, row in summary[summary["n_subjects"] > 0].iterrows():
         cells = row.map(lambda value: number(value, metric))
@@ -157,6 +182,9 @@ def _sentences(scored: Scored, evidence: Evidence) -> Iterator[str]:
         results.append(f"{cells['mean']} {how} (SD {cells['sd']}{null})")
     if results:
         yield f"The mean over subjects was {joined(results)}; chance was {number(summary['chance'].mean(), metric)}."
+    if len(spreads := summary["null_sd"].dropna()):
+        ends = dict.fromkeys(number(each, metric) for each in (spreads.min(), spreads.max()))
+        yield f"Under the null, that mean had a standard deviation of {' to '.join(ends)}."
 
 
 def _folds(folds: Sequence[Fold], evidence: Evidence) -> str:

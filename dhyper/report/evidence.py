@@ -3,15 +3,18 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import dask
+import numpy as np
 import xarray as xr
 
 from dhyper.align.crossfit import Result
 from dhyper.errors import InputError
-from dhyper.evaluate.comparison import UNALIGNED
 from dhyper.evaluate.folds import Fold
+from dhyper.evaluate.tables import UNALIGNED
+from dhyper.evaluate.tally import regions_used, within
 from dhyper.evaluate.voxels import Agreement, group_mean
 from dhyper.report.brains import checked_meshes
 from dhyper.report.findings import Gaps
@@ -19,7 +22,10 @@ from dhyper.report.fits import Fit
 
 
 class Evidence:
-    """Show it each fit with `watch`, and then call `finish`. Brain maps are of the first fold that it sees."""
+    """Show it each fit with `watch`, and then call `finish`.
+
+    Brain maps are of the first fold that it sees, and of the voxels that all of them have.
+    """
 
     def __init__(self, study: xr.Dataset, meshes: Any = None) -> None:
         self.study, self.gaps = study, Gaps.of(study)
@@ -31,8 +37,10 @@ class Evidence:
         self.maps: dict[str, xr.DataArray] = {}
         self.no_map: dict[str, str] = {}  # why not
         self.agreement: Agreement | None = None
+        self.regions: np.ndarray | None = None  # to which the methods kept, if not the whole brain
 
     def watch(self, fold: Fold, result: Result) -> None:
+        self.regions = regions_used(result.shared, self.regions)
         first = result.name not in self.fits
         self.fits.setdefault(result.name, []).append(Fit.of(result.model))
         if first and self.has_brain:
@@ -42,6 +50,8 @@ class Evidence:
 
     def finish(self, saved: Any = None) -> None:
         self.saved = None if saved is None else Fit.of(saved)
+        if (used := within(self.study, self.regions)) is not self.study:
+            self.gaps = Gaps.of(used)
         if self.agreement:
             with self._mapping(UNALIGNED):
                 self.maps[UNALIGNED] = self.agreement.unaligned()
@@ -49,7 +59,9 @@ class Evidence:
         means = [
             group_mean(each.copy(data=own)) for each, own in zip(self.maps.values(), values, strict=True)
         ]
-        self.maps = {name: mean for name, mean in zip(self.maps, means, strict=True) if mean.size}
+        maps = {name: mean for name, mean in zip(self.maps, means, strict=True) if mean.size}
+        common = reduce(np.intersect1d, [mean["voxel_id"].values for mean in maps.values()] or [[]])
+        self.maps = {name: mean[np.isin(mean["voxel_id"], common)] for name, mean in maps.items()}
 
     @contextmanager
     def _mapping(self, name: str) -> Iterator[None]:

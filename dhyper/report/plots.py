@@ -9,18 +9,19 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from dhyper.errors import InputError, check_count
-from dhyper.evaluate.comparison import UNALIGNED, by_subject
+from dhyper.errors import InputError, check_count, listing
+from dhyper.evaluate.tables import UNALIGNED, by_subject
 from dhyper.report.fits import Fit
 from dhyper.report.style import GREY, INK, axes, is_share, label, title
 
 _MOST_NAMED = 40  # subjects along an axis
+_METRICS = ("segment_matching", "isc", "decoding")
 _MARKERS = "os^vDP<>"
 _LEGEND: dict[str, Any] = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
 
 
 def scores(scores: Any, *, ax: Axes | None = None) -> Axes:
-    """A row for each method: its subjects' scores and their mean, its null, and chance.
+    """A row for each method: its subjects' scores and their mean, their nulls with 2 SD to each side, and chance.
 
     `scores` is the second table of `compare(..., return_scores=True)`, what a metric returns, or
     `{name: what a metric returns}`.
@@ -31,6 +32,7 @@ def scores(scores: Any, *, ax: Axes | None = None) -> Axes:
         heights = row + np.linspace(-0.22, 0.22, len(own) + 2)[1:-1]
         if own["null"].notna().any():
             [keys["null"]] = ax.plot(own["null"], heights, "x", color=GREY, ms=4, clip_on=False)
+            keys["null ± 2 SD"] = ax.hlines(heights, *_null_range(own, metric), color=GREY, lw=0.8)
         [dots] = ax.plot(own["score"], heights, "o", color=colour, ms=5, mew=0, alpha=0.75, clip_on=False)
         keys.setdefault("subject", dots)
         [keys["mean"]] = ax.plot([own["score"].mean()] * 2, [row - 0.36, row + 0.36], color=INK, lw=2)
@@ -61,6 +63,7 @@ def subject_scores(scores: Any, *, ax: Axes | None = None) -> Axes:
         keys += ax.plot(beside, own["score"], marker, color=colour, mfc=face, ms=size, label=label(name))
         if own["null"].notna().any():
             [more["null"]] = ax.plot(beside, own["null"], "x", color=INK, ms=size - 1, mew=0.8)
+            more["null ± 2 SD"] = ax.vlines(beside, *_null_range(own, metric), color=INK, lw=0.6)
     chance = pd.concat(methods.values())["chance"].groupby("subject").mean().reindex(subjects)
     if chance.notna().any():
         more["chance"] = ax.stairs(chance, np.append(0, places) + 0.5, baseline=None, color=GREY, ls="--")
@@ -70,6 +73,11 @@ def subject_scores(scores: Any, *, ax: Axes | None = None) -> Axes:
     _name_scores(ax.yaxis, metric)
     ax.legend([*keys, *more.values()], [*map(label, methods), *more], **_LEGEND)
     return ax
+
+
+def _null_range(scores: pd.DataFrame, metric: Any) -> tuple[pd.Series, pd.Series]:
+    null, reach = scores["null"], 2 * scores["null_sd"]
+    return (null - reach).clip(lower=0 if is_share(metric) else None), null + reach
 
 
 def upright_letters(subjects: Collection[Any]) -> int:
@@ -137,6 +145,7 @@ def _methods(scores: Any) -> tuple[dict[str, pd.DataFrame], Any]:
     }:
         found, metric = by_subject(scores), scores.columns.name
     elif isinstance(scores, Mapping) and all(_is_scores(each) for each in scores.values()):
+        _check_comparable(scores)
         for name, own in scores.items():
             chance = own["chance"].values if "chance" in own.coords else np.nan
             columns = {"score": own.values, "null": np.nan, "chance": chance}
@@ -147,6 +156,18 @@ def _methods(scores: Any) -> tuple[dict[str, pd.DataFrame], Any]:
             "subjects, or {name: such scores}."
         )
     return found, metric
+
+
+def _check_comparable(scores: Mapping[Any, xr.DataArray]) -> None:
+    """One axis holds one quantity."""
+    if len(names := {each.name for each in scores.values()} & set(_METRICS)) > 1:
+        raise InputError(f"The scores are of {listing(sorted(map(str, names)))}. Plot one metric at a time.")
+    sizes = [each["n_features"].to_series() for each in scores.values() if "n_features" in each.coords]
+    if names == {"isc"} and sizes and (pd.concat(sizes, axis=1).nunique(axis=1) > 1).any():
+        raise InputError(
+            "These ISCs are means over different features, such as components and voxels, so they cannot be "
+            "compared. Plot the second table of compare(..., metric='isc', return_scores=True)."
+        )
 
 
 def _is_scores(value: Any) -> bool:
