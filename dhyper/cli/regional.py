@@ -8,17 +8,17 @@ import pandas as pd
 import xarray as xr
 
 import dhyper
-from dhyper.cli.job import on_device, run_numbers
+from dhyper.cli.job import on_device
 from dhyper.cli.reporting import name_of
-from dhyper.cli.results import _FORMULA_STARTS, REPORT, Folder
+from dhyper.cli.results import ENSEMBLE, REGIONS, REPORT, SAMPLES, Folder
+from dhyper.cli.tables import write_table
 from dhyper.cli.terminal import counted, shown_warnings
 from dhyper.ensemble.agreement import accuracy, adjusted_rand, scores_by_subject
 from dhyper.ensemble.regions import Regions, Samples
 from dhyper.errors import InputError, LeakError
-from dhyper.store.draft import check_target
 from dhyper.store.location import Location
+from dhyper.store.select import run_numbers
 
-_MODEL, _REGIONS, _SAMPLES = "ensemble.zarr", "regions.tsv", "samples.tsv"
 _NIFTI, _CIFTI, _LEFT, _RIGHT = _MAPS = [
     f"region_weights.{end}" for end in ("nii.gz", "dscalar.nii", "L.func.gii", "R.func.gii")
 ]
@@ -97,7 +97,7 @@ def cluster(samples: xr.DataArray, n_clusters: int | None, **parameters: Any) ->
     table = _table(samples).assign(cluster=model.labels_, scored=False)
     sizes = ", ".join(f"{size:,}" for size in np.bincount(model.labels_))
     facts = {"Samples": f"{len(table):,}", "Cluster sizes": sizes}
-    labelled = table["label"].to_numpy() != ""
+    labelled = (table["label"].to_numpy() != "") & ~table["near_fitted"].to_numpy()
     if table["fitted"][labelled].any():
         facts["Labels"] = "not compared, since an earlier step was fitted on some of these samples"
     elif 1 < table["label"][labelled].nunique() < labelled.sum():
@@ -125,7 +125,8 @@ def classify(
         labelled & ~runs & ~people,
         runs & people if hold_out_runs and hold_out_subjects else runs | people,
     )
-    if not train.any() or ((hold_out_runs or hold_out_subjects) and not (test & labelled).any()):
+    scored = test & labelled & ~_table(samples)["near_fitted"].to_numpy()
+    if not train.any() or ((hold_out_runs or hold_out_subjects) and not scored.any()):
         raise InputError(f"There is no labelled sample to {'score' if train.any() else 'train on'}.")
     if (fitted & test & labelled).any():
         raise LeakError("An earlier step was fitted on held-out samples. Hold out rows that it has not seen.")
@@ -137,14 +138,14 @@ def classify(
     # Unlabelled samples are left out as blocks are read, where indexing would have Dask cut and join them.
     to_learn, to_score = (np.where(rows, samples["label"].values, "") for rows in (train, test))
     model = dhyper.MultiRegionClassifier(random_state=seed).fit(samples, to_learn, allow_fitted=allow_fitted)
-    table = _table(samples).assign(used="", predicted="", scored=test & labelled)
+    table = _table(samples).assign(used="", predicted="", scored=scored)
     table.loc[train, "used"], table.loc[test, "used"] = "fitted", "held out"
     facts = {"Fitted on": f"{counted(train.sum(), 'sample')} of {len(model.classes_)} classes"}
     facts["Accuracy"] = "unknown. Give --hold-out-runs or --hold-out-subjects"
     if test.any():
         table.loc[test, "predicted"] = model.predict(samples)[test]
-        truth = table["label"][test & labelled]
-        null = scores_by_subject(table[test & labelled], "predicted", accuracy)[0].null
+        truth = table["label"][scored]
+        null = scores_by_subject(table[scored], "predicted", accuracy)[0].null
         facts["Accuracy"] = (
             f"{model.score(samples, to_score):.1%} of {counted(len(truth), 'held-out sample')}; null {null:.1%}; "
             f"the commonest label alone gives {truth.value_counts(normalize=True).max():.1%}"
@@ -153,20 +154,27 @@ def classify(
 
 
 def _table(samples: xr.DataArray) -> pd.DataFrame:
-    return pd.DataFrame({n: samples[n].values for n in ("subject", "run", "time", "label", "fitted")})
+    table = pd.DataFrame({n: samples[n].values for n in ("subject", "run", "time", "label", "fitted")})
+    return table.assign(
+        near_fitted=samples.coords.get("near_fitted", False), timed=np.isfinite(samples["t_r"].values)
+    )
 
 
 class Results(Folder):
-    """Tables and maps count as dhyper's where they stand beside its model."""
+    """The folder of an ensemble's model, tables and maps."""
 
     def __init__(self, path: Location, *, overwrite: bool, no_report: bool) -> None:
-        names = [_MODEL, _REGIONS, _SAMPLES, *_MAPS, REPORT]
+        names = [ENSEMBLE, REGIONS, SAMPLES, *_MAPS, REPORT]
         super().__init__(path, names, overwrite=overwrite, command="ensemble", no_report=no_report)
 
     def write(self, outcome: Outcome, brain: xr.Dataset | None) -> list[str]:
-        outcome.model.save((self.staging / _MODEL).url)
-        samples = outcome.samples.drop(columns=["fitted", "scored"])
-        files = {_REGIONS: _tsv(outcome.regions()), _SAMPLES: _tsv(samples)}
+        outcome.model.save((self.staging / ENSEMBLE).url)
+        samples = outcome.samples.assign(fitted=outcome.samples["fitted"] | outcome.samples["near_fitted"])
+        write_table(outcome.regions(), self.staging / REGIONS, index=False)
+        write_table(
+            samples.drop(columns=["near_fitted", "timed", "scored"]), self.staging / SAMPLES, index=False
+        )
+        files = {}
         image = None if brain is None else dhyper.to_image(outcome.model.region_weights_, brain)
         if isinstance(image, tuple):
             halves = zip((_LEFT, _RIGHT), image, strict=True)
@@ -176,27 +184,5 @@ class Results(Folder):
         elif image is not None:
             files[_CIFTI] = image.to_bytes()
         for name, content in files.items():
-            self.staging.fs.pipe_file((self.staging / name).url, content)
-        return [_MODEL, *files]
-
-    def _check_targets(self) -> None:
-        if not check_target(self.path / _MODEL, "model", overwrite=self._overwrite):
-            for target in (self.path / name for name in (_REGIONS, _SAMPLES, *_MAPS)):
-                if target.exists():
-                    raise FileExistsError(
-                        f"{target} is not dhyper's, so it is left alone. Use another folder."
-                    )
-        if REPORT in self._names:
-            Folder(
-                self.path, [REPORT], overwrite=self._overwrite, command="ensemble"
-            )  # which checks that one
-
-
-def _tsv(table: pd.DataFrame) -> bytes:
-    """Text that a spreadsheet would run as a formula is marked with an apostrophe."""
-    marked = table.map(
-        lambda cell: f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
-    )
-    return marked.to_csv(
-        sep="\t", index=False, na_rep="n/a", float_format="%.6g", lineterminator="\n"
-    ).encode()
+            (self.staging / name).write(content)
+        return [ENSEMBLE, REGIONS, SAMPLES, *files]

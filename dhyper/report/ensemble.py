@@ -20,7 +20,10 @@ from dhyper.report.style import number
 _MOST_DRAWN = 20  # regions
 _MOST_CROSSED = 12  # labels and clusters in a table of one by the other
 _NOTABLE = 0.1  # an adjusted Rand index
-_NULL = "The null is the mean score over all shuffles of the labels within each run of each subject."
+_NULL = (
+    "The null is the mean score over all shuffles of the labels within each run of each subject. For clusters of "
+    "frames, whole stretches of one label are shuffled."
+)
 _WEIGHTS = {
     "excess": "the modularity of its clusters on its graph of nearest neighbours, less that of Gaussian noise "
     "with the same covariance, clipped at 0",
