@@ -58,10 +58,11 @@ class Unchanged(BaseEstimator):
 
 
 class Cheat(Unchanged):
-    """Fits on the rows that it is to map."""
+    """Fits on the rows that it is to map, and mixes the components so that the guard does not know them."""
 
     def transform(self, X):
-        return regularized(ridge=1e-3).fit(X).transform(X).drop_vars("fitted")
+        shared = regularized(ridge=1e-3).fit(X).transform(X).drop_vars("fitted")
+        return shared.copy(data=shared.values @ (np.eye(3) - 2 / 3))
 
 
 def assert_equals_separate_fits(estimators, study, splits):

@@ -166,9 +166,10 @@ def test_the_null_is_a_seeded_distribution_that_follows_autocorrelation(tmp_path
     draws = scores[scores["method"] == "a"].set_index("fold").filter(regex=r"null_\d")
     by_fold = draws.groupby("fold").mean()
     assert by_fold.shape == (2, 20)
-    expected = by_fold.mean(axis=None), np.sqrt(by_fold.var(axis=1).sum()) / 2
+    expected = by_fold.mean(axis=None), np.sqrt(2 * by_fold.var(axis=1).sum()) / 2
     np.testing.assert_allclose(table.loc["a", ["null", "null_sd"]], expected)
-    pd.testing.assert_frame_equal(compare({"a": regularized()}, study), table)
+    again = (compare({"a": regularized()}, study, cv=[(1, 2)], metric="isc") for _ in range(2))
+    pd.testing.assert_frame_equal(*again)
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ class Results(Folder):
         write_table(
             samples.drop(columns=["near_fitted", "timed", "scored"]), self.staging / SAMPLES, index=False
         )
-        files = {}
+        files: dict[str, bytes] = {}
         image = None if brain is None else dhyper.to_image(outcome.model.region_weights_, brain)
         if isinstance(image, tuple):
             halves = zip((_LEFT, _RIGHT), image, strict=True)

@@ -1,7 +1,6 @@
 """Several aligners on the same held-out rows, beside no alignment and a null."""
 
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,19 +90,14 @@ class Comparison(NamedTuple):
         tally = Tally(self.scorer, self.estimators, self.null_folds)
         tally.add_unaligned(self.study, self.folds)  # first, since it shows whether a user's metric works
         folds = self.folds + self.null_folds
-        with closing(
-            cross_transform(self.estimators, self.study, [f.split for f in folds], scratch)
-        ) as results:
-            for result in results:
-                # The regions of a user's own estimator are known only from what it returns.
-                regions = None if isinstance(result.model, Aligner) else regions_used(result.shared)
-                if within(self.study, regions) is not self.study:
-                    break
-                tally.add(folds[result.split], result)
-                if watch and result.split < len(self.folds):
-                    watch(folds[result.split], result)
-        if within(self.study, regions) is not self.study:
-            return self._within(regions).run(scratch, watch)
+        for result in cross_transform(self.estimators, self.study, [f.split for f in folds], scratch):
+            # The regions of a user's own estimator are known only from what it returns.
+            regions = None if isinstance(result.model, Aligner) else regions_used(result.shared)
+            if within(self.study, regions) is not self.study:
+                return self._within(regions).run(scratch, watch)
+            tally.add(folds[result.split], result)
+            if watch and result.split < len(self.folds):
+                watch(folds[result.split], result)
         if tally.no_baseline:
             warn(f"There is no score without alignment. {tally.no_baseline}")
         found = tally.table()

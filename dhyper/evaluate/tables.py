@@ -11,7 +11,7 @@ UNALIGNED = "no alignment"
 SUMMARY = ["mean", "sd", "min", "max", "null", "chance", "n_subjects", "null_sd", "null_refit"]
 DETAILS = ["method", "fold", "subject", "score", "null", "chance", "n", "n_components", "null_refit"]
 _DRAW = r"^null_\d+$"
-_LEAK_DEVIATIONS = 5  # wide, since the accuracies of a null are skewed
+_LEAK_DEVIATIONS = 4  # wide, since the accuracies of a null are skewed
 
 
 def details(scores: Sequence[pd.DataFrame], refits: Sequence[pd.DataFrame], metric: str) -> pd.DataFrame:
@@ -57,6 +57,7 @@ def by_subject(scores: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def _by_subject(scores: pd.DataFrame) -> pd.DataFrame:
     scores = scores.set_index("subject")
     variances = _weighted_draws(scores).var(axis=1).groupby("subject").sum(min_count=1)
+    variances *= _dependence(scores)
     refit = pool(scores.assign(null=scores.get("null_refit", np.nan)))["null"]
     return pool(scores).assign(null_sd=variances**0.5, null_refit=refit).dropna(subset="score")
 
@@ -67,11 +68,21 @@ def _weighted_draws(scores: pd.DataFrame) -> pd.DataFrame:
     return scores.filter(regex=_DRAW).mul((n / n.groupby("subject").transform("sum")).to_numpy(), axis=0)
 
 
+def _dependence(scores: pd.DataFrame) -> int:
+    """The most by which one method's folds raise the variance of their mean, over that of independent folds.
+
+    A chance likeness between two parts of the data counts twice: once with each of them held out.
+    """
+    return 2 if scores["fold"].nunique() > 1 and (scores["method"] != UNALIGNED).all() else 1
+
+
 def _null_sd(scores: pd.DataFrame) -> float:
     """Of one method's mean over subjects. Each fold has its own draws, so the folds' variances add."""
     scores = scores.dropna(subset="score").set_index("subject")
     by_fold = _weighted_draws(scores).groupby(scores["fold"].to_numpy()).sum(min_count=1)
-    return float(np.sqrt(by_fold.var(axis=1).sum(min_count=1))) / max(scores.index.nunique(), 1)
+    return float(np.sqrt(_dependence(scores) * by_fold.var(axis=1).sum(min_count=1))) / max(
+        scores.index.nunique(), 1
+    )
 
 
 def summarise(scores: pd.DataFrame) -> pd.DataFrame:

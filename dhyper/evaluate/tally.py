@@ -105,7 +105,7 @@ class Tally:
     def table(self) -> pd.DataFrame:
         """A row for each method, fold and subject. The columns bear the metric's name."""
         self._predictions.finish(self._study)
-        scores, refits = [], []
+        scores, refits = list[pd.DataFrame](), list[pd.DataFrame]()
         for entry in sorted(self._entries, key=lambda each: self._methods.index(each.method)):
             score, *draws = entry.tables()
             names = [f"null_{number + 1}" for number in range(len(draws))]

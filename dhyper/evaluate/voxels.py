@@ -50,8 +50,8 @@ class Agreement:
         predicted: Any
         if is_in_voxels(shared, self._test):
             present = self._test["has_time"].variable
-            others = predict_voxels(model, shared.assign_coords(has_time=present))
-            predicted = on_host(self._moments(self._test.copy(data=others)))
+            back = predict_voxels(model, shared.assign_coords(has_time=present))
+            predicted = on_host(self._moments(self._test.copy(data=back)))
             return self._correlated(predicted, self._present & (self._present.sum(axis=0) > 1)).compute()
         moments = self._moments(shared)
         own, count = moments.fillna(0), moments.notnull()

@@ -60,7 +60,7 @@ class Evidence:
             group_mean(each.copy(data=own)) for each, own in zip(self.maps.values(), values, strict=True)
         ]
         maps = {name: mean for name, mean in zip(self.maps, means, strict=True) if mean.size}
-        common = reduce(np.intersect1d, [mean["voxel_id"].values for mean in maps.values()] or [[]])
+        common = reduce(np.intersect1d, [mean["voxel_id"].values for mean in maps.values()] or [np.empty(0)])
         self.maps = {name: mean[np.isin(mean["voxel_id"], common)] for name, mean in maps.items()}
 
     @contextmanager

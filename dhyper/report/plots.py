@@ -27,7 +27,7 @@ def scores(scores: Any, *, ax: Axes | None = None) -> Axes:
     `{name: what a metric returns}`.
     """
     methods, metric = _methods(scores)
-    ax, keys = axes(ax), {}
+    ax, keys = axes(ax), dict[str, Any]()
     for row, (own, colour) in enumerate(zip(methods.values(), _colours(methods), strict=True)):
         heights = row + np.linspace(-0.22, 0.22, len(own) + 2)[1:-1]
         if own["null"].notna().any():
