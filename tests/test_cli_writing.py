@@ -131,3 +131,21 @@ def test_export_leaves_out_the_fitted_rows(study, aligned, tmp_path, through):
     assert status == 1
     assert "--hold-out-runs" in message
     assert [path.name for path in tmp_path.iterdir()] == ["x.nii"]
+
+
+def test_the_advice_on_another_scale_can_be_followed(study, aligned, tmp_path):
+    files = [study.parent / f"{n}.nii" for n in range(3)]
+    dhyper.from_images({IDS[0]: files}, tmp_path / "raw", standardize=False)
+    transform = ["transform", aligned / "model.zarr", tmp_path / "raw", tmp_path / "shared.zarr"]
+    export = [
+        "export",
+        tmp_path / "raw",
+        tmp_path / "x.nii",
+        "--model",
+        aligned / "model.zarr",
+        "--into",
+        IDS[1],
+    ]
+    for command in transform, export:
+        assert "--no-check-scale" in call(*command).stderr
+        assert call(*command, "--no-check-scale").exit_code == 0

@@ -1,5 +1,6 @@
 """The commands that fit a model or apply one."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,6 +22,18 @@ window_option = click.option(
 )
 null_option = click.option("--no-null", is_flag=True, help="Skip the null and its fits.")
 _DEMO: dict[str, Any] = {"n_subjects": 8, "n_times": 600, "n_voxels": 2000, "n_components": 8, "noise": 10.0}
+
+
+def check_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The flags that turn off `transform`'s checks. One that is not given arrives as None."""
+    scale = "Accept data on another scale than the fit's."
+    people = "Accept subjects who seem to be other people than the fitted ones."
+    command = click.option("--no-check-people", is_flag=True, default=None, help=people)(command)
+    return click.option("--no-check-scale", is_flag=True, default=None, help=scale)(command)
+
+
+def wanted_checks(flags: dict[str, Any]) -> dict[str, bool]:
+    return {name: not flags[f"no_{name}"] for name in ("check_scale", "check_people")}
 
 
 @click.command()
@@ -114,6 +127,7 @@ def demo(out: "Location", overwrite: bool, device: str, compute: Compute) -> Non
     help="The least share of a subject's fitted voxels that STUDY must have.",
 )
 @click.option("--feature-map", type=Code(), help="The one that a generalized model was fitted with.")
+@check_options
 @overwrite
 @device_option
 @compute_options
@@ -126,6 +140,7 @@ def transform(
     overwrite: bool,
     device: str,
     compute: Compute,
+    **flags: Any,
 ) -> None:
     """Map a study into a model's shared space.
 
@@ -142,6 +157,6 @@ def transform(
     check_outside_stores(out)
     check_target(out, KIND, overwrite=overwrite)
     with compute.running():
-        shared = fitted.transform(on_device(data, device), min_coverage=min_coverage)
+        shared = fitted.transform(on_device(data, device), min_coverage=min_coverage, **wanted_checks(flags))
         write_shared(shared, out, made_by(fitted, study), overwrite=overwrite)
     show(describe_shared(out))

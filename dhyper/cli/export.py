@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dhyper
+from dhyper.cli.align import check_options, wanted_checks
 from dhyper.cli.cluster import Compute, compute_options
 from dhyper.cli.methods import Code
 from dhyper.cli.options import Several, Store
@@ -25,7 +26,16 @@ _ENDINGS = {
 }
 # The options that mean something for each kind of store.
 _TAKES = {
-    "study": {"runs", "regions", "model", "into", "feature_map", "allow_fitted"},
+    "study": {
+        "runs",
+        "regions",
+        "model",
+        "into",
+        "feature_map",
+        "allow_fitted",
+        "no_check_scale",
+        "no_check_people",
+    },
     "shared": {"runs", "model", "into", "feature_map", "allow_fitted"},
     "model": {"image", "into", "feature_map"},
 }
@@ -47,6 +57,7 @@ _TAKES = {
 @click.option(
     "--allow-fitted", is_flag=True, default=None, help="Also write the rows that the model was fitted on."
 )
+@check_options
 @click.option("--overwrite", is_flag=True, help="Replace OUT if it exists.")
 @compute_options
 def export(
@@ -79,7 +90,7 @@ def export(
         raise FileNotFoundError(f"There is no store at {store}.")
     if (kind := store.kind()) not in _TAKES:
         raise StoreError(f"{store} is not a store of dhyper's. Give a study, a model.zarr or a shared.zarr.")
-    _check_options(kind, {name for name, value in options.items() if value is not None})
+    _check_options_apply(kind, {name for name, value in options.items() if value is not None})
     check_outside_stores(Location.of(out))
     fitted = store if kind == "model" else options["model"]
     model = fitted and dhyper.load_model(fitted.url, feature_map=options["feature_map"])
@@ -122,7 +133,7 @@ def _check_cifti_ending(image: Any, out: Path) -> None:
         raise InputError(f"This is {'a series' if is_series else 'no series'}, so OUT must end in {ending}.")
 
 
-def _check_options(kind: str, given: set[str]) -> None:
+def _check_options_apply(kind: str, given: set[str]) -> None:
     if unused := sorted(given - _TAKES[kind]):
         raise click.UsageError(f"--{unused[0].replace('_', '-')} does not apply to a {kind} store.")
     if "regions" in given and len(given) > 1:
@@ -157,10 +168,11 @@ def _values(data: Any, model: Any, subject: str | None, options: dict[str, Any])
     data = dhyper.select(everyone, subjects=subject)
     if model is None:
         values = data["bold"]
-    elif hasattr(data, "data_vars"):
-        values = dhyper.project(data, model, into=into)
+    elif not hasattr(model, "inverse_transform"):
+        raise InputError(f"--model holds a {type(model).__name__}, and an aligner is needed.")
     else:
-        values = model.inverse_transform(data.assign_coords(subject=[into]) if into else data)
+        shared = model.transform(data, **wanted_checks(options)) if hasattr(data, "data_vars") else data
+        values = model.inverse_transform(shared.assign_coords(subject=[into]) if into else shared)
     return values if options["allow_fitted"] else _unseen_rows(values, everyone, model)
 
 
@@ -189,7 +201,7 @@ def _unseen_rows(values: "xr.DataArray", everyone: Any, model: Any) -> "xr.DataA
     if missed.any():  # a run that this subject lacks goes if it goes for the others
         if model is not None and hasattr(everyone, "data_vars"):
             known = everyone.sel(subject=everyone["subject"].isin(list(model.subjects_)))
-            everyone = model.transform(known, min_coverage=0)
+            everyone = model.transform(known, min_coverage=0, check_scale=False, check_people=False)
         seen |= missed & _seen(everyone)
         present = present | missed & everyone["has_time"].values.reshape(-1, run.size).any(axis=0)
     if not seen.any():

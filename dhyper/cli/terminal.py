@@ -25,6 +25,7 @@ def in_command_terms(message: Any) -> str:
     text = re.sub(r"filters=\{'(\w+)': \.\.\.\}", r"--filter \1=...", one_line(message))
     text = re.sub(r"(?<=[ (])(space|runs|start)=(?=[,.)])", r"--\1", text)
     text = text.replace("with atlas_map=", "with --atlas-map").replace("with subject=", "with --subject")
+    text = re.sub(r"check_(scale|people)=False", r"--no-check-\1", text)
     return text.replace("overwrite=True (--overwrite)", "--overwrite")
 
 
