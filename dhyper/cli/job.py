@@ -12,15 +12,17 @@ from sklearn.base import clone
 
 import dhyper
 from dhyper.align.crossfit import Result, check_fits, cross_transform
+from dhyper.cli.compare import show_null
 from dhyper.cli.info import describe_fit, describe_runs
 from dhyper.cli.results import FOLD, MODEL, REPORT, SCORE_COLUMNS, SHARED, TABLE, write_shared
 from dhyper.cli.tables import write_table
 from dhyper.cli.terminal import counted, show
 from dhyper.errors import TooLargeError, listing, warn
-from dhyper.evaluate.comparison import UNALIGNED, Tally, by_subject
 from dhyper.evaluate.folds import Fold, by_runs, hold_out, plan_folds
 from dhyper.evaluate.null import null_folds
 from dhyper.evaluate.scorers import Correlation, Matching, Scorer, labels_differ
+from dhyper.evaluate.tables import UNALIGNED, by_subject
+from dhyper.evaluate.tally import Tally
 from dhyper.store.location import Location
 from dhyper.store.select import run_numbers as run_numbers
 from dhyper.store.shared import open_shared
@@ -144,7 +146,7 @@ class Job(NamedTuple):
             own = methods[self.method]
             columns |= {name: own["score"], f"{name}_unaligned": methods[UNALIGNED]["score"]}
             columns |= {f"{name}_null": own["null"], f"{name}_chance": own["chance"], _COUNTS[name]: own["n"]}
-            columns[f"{name}_null_sd"] = own.get("null_sd", np.nan)
+            columns[f"{name}_null_sd"] = own["null_sd"]
         subjects = pd.Index([str(subject) for subject in self.study["subject"].values], name="subject")
         scores, counts = pd.DataFrame(columns).reindex(subjects, columns=SCORE_COLUMNS), _COUNTS.values()
         return scores.fillna(dict.fromkeys(counts, 0)).astype(dict.fromkeys(counts, int))
@@ -176,6 +178,7 @@ class Outcome(NamedTuple):
             click.echo(f"{title(name, self.window):26}" + "".join(f"{each:>14}" for each in cells))
         if all(np.isnan(mean[f"{name}_unaligned"]) for name in scored):
             click.echo("There is no score without alignment: the voxels do not correspond, or are too many.")
+        show_null(self.tables)
         click.echo()
         show_results(folder, [MODEL, SHARED, TABLE, *[REPORT] * report])
 

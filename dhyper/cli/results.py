@@ -13,7 +13,7 @@ from dhyper.cli.tables import write_table as write_table
 from dhyper.engine.blocks import Block, fetch, streams
 from dhyper.engine.graph import Graph
 from dhyper.errors import InputError
-from dhyper.evaluate.comparison import DETAILS, SUMMARY
+from dhyper.evaluate.tables import DETAILS, SUMMARY
 from dhyper.kernels.arrays import to_host
 from dhyper.store.array import StoredArray
 from dhyper.store.draft import Draft, add_to_record, check_space, check_target
@@ -47,7 +47,6 @@ _STARTS = {
     SAMPLES: "subject\trun\ttime\tlabel\t",
     REPORT: "<!DOCTYPE html><!-- a report by dhyper -->",
 }
-_FORMULA_STARTS = tuple("=+-@\t\r\n '")
 
 
 def write_shared(
@@ -124,7 +123,7 @@ class Folder:
         self.path, self.staging = path, self._staging.path
         self._signature = f"{_STARTS[REPORT]}<!-- {command} -->".encode()
         self._names, self._overwrite, self._no_report = names, overwrite, no_report
-        self._only_report_left = self._entered = False
+        self._only_report_left = False
         check_folder(path)
         if not self.staging.exists():  # else results may be on the move, and are checked under the lock
             self._old_files()
@@ -136,11 +135,10 @@ class Folder:
             self._staging.reserve([name for name in self._names if name in _KINDS])
             self._old_files()
             self._clear_staging(keep_checkpoints=True)
-            self._lock, self._entered = stack.pop_all(), True
+            self._lock = stack.pop_all()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._entered = False
         with self._lock:
             self._staging.check_held()
             try:
@@ -150,12 +148,10 @@ class Folder:
                 if not self._staging.is_moving():
                     self._clear_staging(keep_checkpoints=error is not None)
 
-    def add_report(self, make_page: Callable[[], bytes] | bytes) -> None:
+    def add_report(self, make_page: Callable[[], bytes]) -> None:
         """Call it last. A failure to make the page then loses none of the other results."""
         self._only_report_left = True
-        page = make_page() if callable(make_page) else make_page
-        folder = self.staging if self._entered else self.path
-        (folder / REPORT).write(self._signature + page.removeprefix(_STARTS[REPORT].encode()))
+        (self.staging / REPORT).write(self._signature + make_page().removeprefix(_STARTS[REPORT].encode()))
 
     def _clear_staging(self, *, keep_checkpoints: bool) -> None:
         staged = self.staging.entries()
