@@ -125,7 +125,6 @@ def test_another_device_gives_the_same(study, tmp_path, options, on_device, monk
 def test_holds_out_both_subjects_and_runs(study, tmp_path):
     options = ["--classify", "--hold-out-subjects", "b", "--hold-out-runs", 2]
     assert "of 20 held-out samples" in succeed("ensemble", study, tmp_path, *options).output
-    assert "The samples are of one run" in sections(tmp_path / "report.html")["Data warnings"]
     assert table(tmp_path / "samples.tsv")["used"].tolist() == ["fitted"] * 20 + [""] * 40 + ["held out"] * 20
 
 

@@ -8,6 +8,7 @@ import dask
 import dask.array as da
 import dense_ensemble as dense
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from sklearn.ensemble import RandomForestClassifier
@@ -20,6 +21,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.svm import SVC
+from task_data import ar1_noise
 
 import dhyper
 from dhyper import DataWarning, InputError, LeakError, TooLargeError
@@ -268,3 +270,32 @@ def test_stores_of_format_1(tmp_path):
     assert [model.region_weights_.idxmax() for model in models[2:]] == [1, 1]
     assert models[2].region_weights_["null_modularity"][0] < models[2].region_weights_["modularity"][0]
     assert models[3].predict([[0, 0, 0, 0], [9, 9, 0, 0]]).tolist() == ["low", "high"]
+
+
+def one_run(folder, labels, **options):
+    noise = ar1_noise(np.random.default_rng(0), (len(labels), 1000), 0.9)
+    region = np.repeat(np.arange(1, 21), 50)
+    study = dhyper.from_arrays({"1": noise}, folder / "s.zarr", label=labels, region=region, **options)
+    return dhyper.to_samples(study)
+
+
+@pytest.mark.parametrize("t_r", [2, None])
+def test_noise_of_one_run_gives_no_region_an_accuracy_above_chance(t_r, tmp_path):
+    samples = one_run(tmp_path, np.repeat(list("abab"), 50), t_r=t_r)
+    assert Classifier(GaussianNB()).fit(samples).region_weights_["accuracy"].mean() < 0.55
+
+
+def test_folds_that_cannot_be_kept_apart_in_time_are_refused(tmp_path):
+    samples = one_run(tmp_path, np.repeat(list("ab"), 50), t_r=2)
+    with pytest.raises(InputError, match="two stretches of a lone run"):
+        Classifier(GaussianNB()).fit(samples)
+    with pytest.raises(InputError, match="within 10 s"):
+        Classifier(GaussianNB()).fit(samples, groups=np.arange(100) % 5)
+
+
+def test_clusters_of_noise_frames_agree_with_block_labels_no_better_than_their_null(tmp_path):
+    samples = one_run(tmp_path, np.repeat(list("abcdbdac"), 25), t_r=2)[:, :250]
+    table = pd.DataFrame({name: samples[name].values for name in ("subject", "run", "label")})
+    table = table.assign(cluster=Ensemble(4).fit(samples).labels_, timed=True)
+    score, null = agreement.scores_by_subject(table, "cluster", agreement.adjusted_rand)[0]
+    assert 0.15 < score < null

@@ -1,9 +1,10 @@
 """How well clusters or predictions agree with labels, beside what shuffled labels would give.
 
 The null is the exact mean over all shuffles within strata, such as runs. It is above chance where the labels
-go with the strata.
+go with the strata. Frames are like their neighbours, so there whole stretches of one label are shuffled.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ import pandas as pd
 from scipy import sparse
 
 from dhyper.ensemble.spectral import numbered
+
+_SHUFFLES = 100
 
 
 class Agreement(NamedTuple):
@@ -43,14 +46,34 @@ def adjusted_rand(truth: np.ndarray, clusters: np.ndarray, strata: np.ndarray) -
 
 
 def scores_by_subject(samples: pd.DataFrame, column: str, measure: Any) -> tuple[Agreement, pd.DataFrame]:
-    """`column` against `label`, over all samples and in each subject. Each run of a subject is a stratum."""
+    """`column` against `label`, over all samples and in each subject. Each run of a subject is a stratum.
+
+    A column `timed` that is all True says that the samples are frames, in order.
+    """
     samples = samples.assign(stratum=samples.groupby(["subject", "run"]).ngroup())
 
     def of(some: pd.DataFrame) -> Agreement:
-        return measure(*(some[name].to_numpy() for name in ("label", column, "stratum")))
+        truth, found, strata = (some[name].to_numpy() for name in ("label", column, "stratum"))
+        result = measure(truth, found, strata)
+        if "timed" not in some or not some["timed"].all():
+            return result
+        truth, found = numbered(np.concatenate([truth, found])).reshape(2, -1)
+        nulls = [measure(each, found, strata).score for each in _shuffled_stretches(truth, strata)]
+        return result._replace(null=float(np.mean(nulls)))
 
     rows = [(subject, *of(own), len(own)) for subject, own in samples.groupby("subject", sort=False)]
     return of(samples), pd.DataFrame(rows, columns=["subject", "score", "null", "n"])
+
+
+def _shuffled_stretches(labels: np.ndarray, strata: np.ndarray) -> Iterator[np.ndarray]:
+    """The labels, with their stretches in a random order within each stratum."""
+    random = np.random.default_rng(0)
+    stretch = np.cumsum(np.r_[0, (labels[1:] != labels[:-1]) | (strata[1:] != strata[:-1])])
+    places = np.argsort(strata, kind="stable")
+    for _ in range(_SHUFFLES):
+        shuffled = np.empty_like(labels)
+        shuffled[places] = labels[np.lexsort((random.random(stretch[-1] + 1)[stretch], strata))]
+        yield shuffled
 
 
 def _counts(rows: np.ndarray, columns: np.ndarray, width: int | None = None) -> sparse.csr_array:

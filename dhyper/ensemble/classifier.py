@@ -9,7 +9,6 @@ import xarray as xr
 from sklearn.base import ClassifierMixin, clone, is_classifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
@@ -19,6 +18,7 @@ from dhyper.engine.cohort import Cohort
 from dhyper.engine.graph import Graph
 from dhyper.ensemble.base import Storable
 from dhyper.ensemble.evidence import add_up, shares
+from dhyper.ensemble.folds import Fold, make_folds
 from dhyper.ensemble.portable import from_bytes, to_bytes
 from dhyper.ensemble.regions import (
     Regions,
@@ -43,7 +43,7 @@ _MIN_COVERAGE = 0.9
 class _Lesson(NamedTuple):
     estimator: Any
     y: np.ndarray
-    fold: np.ndarray
+    folds: list[Fold]
 
 
 class _Voter(NamedTuple):
@@ -81,7 +81,8 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
             Each sample's class and each feature's region; by default X's `label` and `region`. Unlabelled
             samples, and features in region 0 or "", are left out.
         groups
-            Samples that must not be split between folds; by default X's subjects, or a lone subject's runs.
+            Samples that must not be split between folds; by default X's subjects, or a lone subject's runs,
+            or consecutive parts of a lone run.
         allow_fitted
             Accept samples that an earlier step was fitted on. The regions' accuracies are then too high.
         """
@@ -90,7 +91,7 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
         rows, labels = labelled(samples, y)
         advice = "Train on other rows, or pass allow_fitted=True and trust only the score on held-out rows."
         _refuse_leak(_marked(samples) & rows, allow_fitted, "An earlier step", advice)
-        lesson = _Lesson(estimator, labels, _folds(labels, _groups(samples, groups, rows), self.cv))
+        lesson = _Lesson(estimator, labels, make_folds(samples, rows, labels, groups, self.cv))
         regions, graph = Regions.of(samples, region), Graph()
         columns = columns_by_region(regions.of_feature, len(regions.ids))
         work = list(map(Work, columns, regions.seeds(seed)))
@@ -249,50 +250,13 @@ def _refuse_leak(seen: np.ndarray, allow_fitted: bool, who: str, advice: str) ->
         )
 
 
-def _groups(samples: Samples, groups: Any, rows: np.ndarray) -> np.ndarray | None:
-    if groups is not None:
-        codes = pd.factorize(samples.along(0, "groups", groups)[rows])[0]
-        if codes.min() < 0 or codes.max() < 1:
-            raise InputError("groups must name two or more groups, and one for every labelled sample.")
-        return codes
-    for name in ("subject", "run"):
-        if (values := samples.known(0, name)) is not None and (codes := pd.factorize(values[rows])[0]).any():
-            return codes
-    if "run" in samples.coords:
-        warn(
-            "The samples are of one run, where neighbours are alike, so the regions' accuracies may be too high."
-        )
-    return None
-
-
-def _folds(y: np.ndarray, groups: np.ndarray | None, most: int) -> np.ndarray:
-    """Each sample's fold. Whichever is left out, every class remains."""
-    classes, counts = np.unique(y, return_counts=True)
-    if len(classes) < 2:
-        raise InputError(f"Classifying takes two or more classes, and there is only {listing(classes)}.")
-    fold = np.zeros(len(y), int)
-    n = min(most, counts.min(), len(y) if groups is None else groups.max() + 1)
-    if n > 1:
-        splitter = StratifiedKFold(n) if groups is None else StratifiedGroupKFold(n)
-        for number, (_, test) in enumerate(splitter.split(y, y, groups)):
-            fold[test] = number
-    rare = classes[counts < 2] if n < 2 else [each for each in classes if not np.ptp(fold[y == each])]
-    if len(rare):
-        raise InputError(
-            f"Class {listing(rare)} falls in one fold only, so it cannot be cross-validated. Each class needs "
-            "samples in two or more groups: give other groups, or leave the class out."
-        )
-    return fold
-
-
 def _fit_region(x: Array, seed: int, lesson: _Lesson) -> tuple[Any, float, np.ndarray]:
     x, y, estimator = to_host(x), lesson.y, clone(lesson.estimator)
     unseeded = [name for name, value in estimator.get_params().items() if value is None]
     estimator.set_params(**{name: seed for name in unseeded if name.rpartition("__")[2] == "random_state"})
     right = np.zeros(len(y), bool)
-    for number in np.unique(lesson.fold):
-        test = lesson.fold == number
-        right[test] = clone(estimator).fit(x[~test], y[~test]).predict(x[test]) == y[test]
+    for train, test in lesson.folds:
+        right[test] = clone(estimator).fit(x[train], y[train]).predict(x[test]) == y[test]
     accuracy, means = np.mean([right[y == each].mean() for each in np.unique(y)]), x.mean(axis=0, dtype=float)
     return estimator.fit(x, y), float(accuracy), means
 
