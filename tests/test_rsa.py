@@ -15,6 +15,7 @@ from image_files import save
 from scipy.spatial.distance import cdist
 from sklearn.base import clone
 from sklearn.linear_model import ElasticNet
+from task_data import ar1_noise
 from test_cli import refusal, succeed
 
 import dhyper
@@ -55,7 +56,7 @@ def cleaned(x, run):
 def plain(x, design, run, fold, estimate=None):
     """Cosines and distances, from patterns over the voxels."""
     x, design = cleaned(x, run), cleaned(np.where(np.isnan(x[:, :1]), np.nan, design), run)
-    distances, fitted = [], np.zeros(x.shape)
+    distances, products, fitted = [], [], np.zeros(x.shape)
     for held in (fold == number for number in np.unique(fold)):
         if estimate:
             train, test = estimate(x, design, held)
@@ -67,9 +68,13 @@ def plain(x, design, run, fold, estimate=None):
                 for a, c in zip(train, test, strict=True)
             ]
         )
+        products.append((train @ test.T + test @ train.T) / 2)
         fitted[held] = design[held] @ test
     pooled = np.linalg.lstsq(design, fitted)[0]
-    return 1 - cdist(pooled, pooled, "cosine"), np.mean(distances, axis=0)
+    lengths = np.linalg.norm(pooled, axis=1)
+    cosines = (np.mean(products, axis=0) / np.outer(lengths, lengths)).clip(-1, 1)
+    np.fill_diagonal(cosines, 1)
+    return cosines, np.mean(distances, axis=0)
 
 
 def assert_results(model, subject, expected, tolerance=1e-4):
@@ -128,13 +133,27 @@ def test_linear_form_matches_the_plain_version(case, n_folds):
     assert_close([model.group_similarity_, model.group_distances_], np.mean(expected, axis=0))
 
 
-def test_linear_similarity_is_that_of_the_glm(task):
+def test_with_little_noise_similarity_is_that_of_the_glms_betas(task):
     study = dhyper.open_study(task)
     model, betas = LinearRSA().fit(study), dhyper.GLM(per="study").fit(study).betas_.values[0]
     assert model.conditions_ == model.similarity_["other"].values.tolist() == ["=c", "c2", "c10"]
-    assert_close(model.group_similarity_, 1 - cdist(betas, betas, "cosine"))
+    assert_close(model.group_similarity_, 1 - cdist(betas, betas, "cosine"), 0.02)
     two = LinearRSA(conditions=["c10", "=c"]).fit(study).group_distances_
     assert float(two[0, 1]) < 0.1 * float(model.group_distances_[0, 1])
+
+
+@pytest.mark.parametrize("n_runs", [1, 3])
+@pytest.mark.parametrize("rho", [0, 0.8])
+def test_noise_has_no_similarity_and_no_distance(n_runs, rho, tmp_path):
+    """The errors of these conditions' betas are correlated by up to 0.6."""
+    noise = np.vstack([ar1_noise(np.random.default_rng(run), (120, 30_000), rho) for run in range(n_runs)])
+    run, labels = np.repeat(np.arange(n_runs) + 1, 120), np.resize(np.repeat(list("abcd"), 5), len(noise))
+    study = dhyper.from_arrays({"1": noise}, tmp_path / "s.zarr", run=run, label=labels, t_r=2)
+    events = pd.DataFrame({"onset": 6 + 18 * np.arange(12), "duration": 12, "trial_type": list("abcd") * 3})
+    for design in (None, [events] * n_runs):
+        model = LinearRSA().fit(study, design)
+        assert np.abs(model.group_similarity_ - np.eye(4)).max() < 0.04
+        assert np.abs(model.group_distances_).max() < 0.03
 
 
 def test_one_run_is_cut_in_two():
@@ -294,9 +313,13 @@ def format_1_data():
 def test_format_1_gives_the_right_values(tmp_path):
     """The deep model had no rounds and next to no penalty. They are never written again."""
     shutil.unpack_archive(Path(__file__).parent / "fixtures/format-1/rsa.zip", tmp_path)
-    half = np.arange(24) // 12
+    half, (x, design) = np.arange(24) // 12, format_1_data()
+    betas = np.linalg.lstsq(cleaned(design, half), cleaned(x, half))[0]
     for name in ("linear", "deep"):
-        assert_results(dhyper.load_model(tmp_path / f"{name}.zarr"), "0", plain(*format_1_data(), half, half))
+        model = dhyper.load_model(tmp_path / f"{name}.zarr")
+        assert_close(model.distances_[0], plain(x, design, half, half)[1], 1e-4)
+        with pytest.warns(DataWarning, match="cosines are not cross-validated"):
+            assert_close(model.similarity_[0], 1 - cdist(betas, betas, "cosine"), 1e-4)
     assert dhyper.load_model(tmp_path / "deep.zarr").loss_curve_.shape == (1, 2, 1)
 
 

@@ -28,6 +28,7 @@ from dhyper.kernels.arrays import Array, like, namespace, take
 from dhyper.kernels.regression import span_with_constant, without
 from dhyper.kernels.similarity import estimable
 
+GAP_SECONDS = 10
 Piece = tuple[np.ndarray, np.ndarray]  # some of a subject's rows, and an orthonormal basis of their nuisance
 
 
@@ -70,8 +71,10 @@ def fold_designs(
             f"Similarity is between 2 or more conditions, and there is only {listing(conditions)}."
         )
     designs = [
-        _folded(subject, own, conditions, n_folds, cohort.has_time.shape[1])
-        for subject, own in zip(cohort.subjects, plans, strict=True)
+        _folded(subject, own, conditions, n_folds, seconds)
+        for subject, own, seconds in zip(
+            cohort.subjects, plans, cohort.coords["frame_time"].values, strict=True
+        )
     ]
     return conditions, designs
 
@@ -110,9 +113,13 @@ def _from_labels(
             yield Plan(scan, rows, keys, onsets, effects, span_with_constant(nuisance), set(names))
 
 
-def _halves(plan: Plan) -> Iterator[Plan]:
-    """Each half has a nuisance of its own. Taking one out of both would tie their noise together."""
-    for half in np.array_split(np.arange(plan.rows.size), 2):
+def _halves(plan: Plan, seconds: np.ndarray) -> Iterator[Plan]:
+    """Each half has a nuisance of its own. Taking one out of both would tie their noise together.
+
+    So would the frames that follow the cut, which are left out. `seconds` has the time of each of the plan's rows.
+    """
+    first, second = np.array_split(np.arange(plan.rows.size), 2)
+    for half in (first, second[~(np.abs(seconds[second] - seconds[first[-1]]) <= GAP_SECONDS)]):
         effects = plan.effects[half]
         shown = np.abs(effects).max(axis=0, initial=0) > _FAINT * np.abs(plan.effects).max(axis=0)
         if shown.any():
@@ -128,11 +135,11 @@ def _halves(plan: Plan) -> Iterator[Plan]:
 
 
 def _folded(
-    subject: str, plans: list[Plan], conditions: list[str], n_folds: int | None, n_times: int
+    subject: str, plans: list[Plan], conditions: list[str], n_folds: int | None, seconds: np.ndarray
 ) -> Folded:
-    plans = [plan for plan in plans if plan.keys]
+    plans, n_times = [plan for plan in plans if plan.keys], len(seconds)
     if len(plans) == 1:
-        plans = list(_halves(plans[0]))
+        plans = list(_halves(plans[0], seconds[plans[0].rows]))
     effects, fold = np.zeros((n_times, len(conditions))), np.full(n_times, -1)
     column = {name: number for number, name in enumerate(conditions)}
     for number, plan in enumerate(plans):

@@ -106,7 +106,8 @@ class LinearRSA(StoredEstimator):
         )
         _warn_of_gaps(cohort.subjects, conditions, part["distances"].values)
         state = xr.Dataset(coords={"condition": np.array(conditions, object)})
-        self._model = Model(self._settings(conditions=wanted, **stored_as), state, [part])
+        settings = self._settings(conditions=wanted, **stored_as) | {"calibrated": True}
+        self._model = Model(settings, state, [part])
         return self
 
     def _method(self) -> tuple[Estimate, dict[str, Any]]:
@@ -122,7 +123,12 @@ class LinearRSA(StoredEstimator):
 
     @property
     def similarity_(self) -> xr.DataArray:
-        """(subject, condition, other): the cosine between two conditions' patterns on held-out rows."""
+        """(subject, condition, other): cross-validated cosines between patterns. Noise gives 0 on average."""
+        if not self._fitted.settings.get("calibrated"):
+            warn(
+                "An earlier dhyper fitted this model. Its cosines are not cross-validated, so even noise gives "
+                "them a pattern. Its distances are sound. Fit again for similarity_."
+            )
         return self._labelled("similarity")
 
     @property

@@ -65,25 +65,28 @@ def compare_patterns(
     folds: Iterable[tuple[np.ndarray, Patterns]],
     times: Callable[[np.ndarray], np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Cosines between the pooled held-out patterns, and cross-validated squared distances; NaN if unknown.
+    """Cross-validated cosines and squared distances; NaN if unknown.
 
+    Both multiply a fold's patterns by those of the other rows, since the errors of two patterns from the same
+    rows are correlated. A cosine is that product over the lengths of the pooled held-out patterns.
     A fold is its held rows and its patterns. `times` multiplies by XX'.
     """
     n_conditions = effects.shape[1]
-    total, count, gram = np.zeros((3, n_conditions, n_conditions))
+    total, crossed, count, gram = np.zeros((4, n_conditions, n_conditions))
     pooled = np.zeros(effects.T.shape)
     for held, patterns in folds:
         known = estimable(effects[held]) & estimable(effects[~held])
-        total += known * pairwise(patterns.train @ times(patterns.held.T))
+        products = patterns.train @ times(patterns.held.T)
+        total += known * pairwise(products)
+        crossed += known * (products + products.T) / 2
         count += known
         precision = effects[held].T @ effects[held]
         gram += precision
         pooled += precision @ patterns.held
     pooled = inverse(gram) @ pooled
-    products = pooled @ times(pooled.T)
-    lengths = products.diagonal()
+    lengths = (pooled * times(pooled.T).T).sum(axis=1)
     lengths = np.sqrt(np.where((lengths > 0) & (gram.diagonal() > 0), lengths, np.nan))
-    cosines = ((products + products.T) / 2 / np.outer(lengths, lengths)).clip(-1, 1)
-    cosines[~estimable(effects)] = np.nan
+    count[count == 0] = np.nan
+    cosines = (crossed / count / np.outer(lengths, lengths)).clip(-1, 1)
     np.fill_diagonal(cosines, 1)
-    return cosines, total / np.where(count > 0, count, np.nan)
+    return cosines, total / count
