@@ -1,4 +1,4 @@
-"""False positives of the GLM on noise; and on haxby2001, agreement with nilearn and decoding."""
+"""On haxby2001: the GLM's agreement with least squares and nilearn, and decoding."""
 
 from pathlib import Path
 
@@ -6,27 +6,12 @@ import numpy as np
 import pandas as pd
 from harness import parser, print_table, scratch
 from nilearn.glm.first_level import make_first_level_design_matrix, run_glm
-from scipy import signal, stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import dhyper
-
-NOISE_MODELS = ("ols", "ar1", "ar1-corrected")
-
-
-def false_positives() -> None:
-    rng, events = np.random.default_rng(1), pd.DataFrame({"onset": np.arange(10, 380, 40), "duration": 20})
-    design, rows = dhyper.design_matrix(events, 2.0 * np.arange(200)), []
-    for rho in (0.0, 0.2, 0.4):
-        noise = signal.lfilter([1], [1, -rho], rng.standard_normal((250, 50_000)), axis=0)[50:]
-        maps = (dhyper.GLM(noise_model=name).fit([noise], design).contrast("event") for name in NOISE_MODELS)
-        rows.append(
-            [rho, *(f"{(np.abs(each['z'].values) > stats.norm.isf(0.025)).mean():.1%}" for each in maps)]
-        )
-    print_table(["True rho", *NOISE_MODELS], rows)
 
 
 def agreement(study, events: list[pd.DataFrame]) -> None:
@@ -39,7 +24,7 @@ def agreement(study, events: list[pd.DataFrame]) -> None:
         for name, result in results.items():
             whitened[-1][:, bins == name] = result.theta[:8]
     rows = []
-    for name, expected in zip(NOISE_MODELS, map(np.vstack, (plain, whitened, whitened)), strict=True):
+    for name, expected in zip(("spectrum", "ar1"), map(np.vstack, (plain, whitened)), strict=True):
         betas = dhyper.GLM(noise_model=name).fit(study).betas_.values[0]
         error = np.abs(betas - expected).max() / np.abs(expected).max()
         rows.append([name, f"{error:.1e}", f"{np.corrcoef(betas.ravel(), expected.ravel())[0, 1]:.5f}"])
@@ -77,25 +62,26 @@ def decoding(study, events: list[pd.DataFrame], mask: Path) -> None:
         ]
     ]
     rows.append(["Snapshots, then `RegionFeatures`", *(with_features(study, each, mask) for each in designs)])
-    rows.append(["GLM betas", *(accuracy(dhyper.GLM().fit(study, each).to_study()) for each in designs)])
+    for name, options in [("GLM betas", {}), ('GLM betas, `noise_model="ar1"`', {"noise_model": "ar1"})]:
+        rows.append(
+            [name, *(accuracy(dhyper.GLM(**options).fit(study, each).to_study()) for each in designs)]
+        )
     print_table(["Rows", "Onsets as given", "Onsets 5 s earlier"], rows)
 
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--data", type=Path, help="the folder that holds haxby2001/")
+    options.add_argument("--data", type=Path, required=True, help="the folder that holds haxby2001/")
     args = options.parse_args()
-    false_positives()
-    if args.data:
-        source = args.data / "haxby2001"
-        images, files = (sorted(source.glob(f"run-*_{end}")) for end in ("bold.nii.gz", "events.tsv"))
-        with scratch(args.scratch, 1e8) as folder:
-            study = dhyper.from_images(
-                {"1": images}, folder / "study.zarr", mask=source / "mask.nii.gz", events=files
-            )
-            events = [pd.read_csv(file, sep="\t") for file in files]
-            agreement(study, events)
-            decoding(study, events, source / "mask.nii.gz")
+    source = args.data / "haxby2001"
+    images, files = (sorted(source.glob(f"run-*_{end}")) for end in ("bold.nii.gz", "events.tsv"))
+    with scratch(args.scratch, 1e8) as folder:
+        study = dhyper.from_images(
+            {"1": images}, folder / "study.zarr", mask=source / "mask.nii.gz", events=files
+        )
+        events = [pd.read_csv(file, sep="\t") for file in files]
+        agreement(study, events)
+        decoding(study, events, source / "mask.nii.gz")
 
 
 if __name__ == "__main__":
