@@ -90,6 +90,7 @@ def print_race(store: Path, repeats: int) -> None:
         for noise in ("ols", "ar1")
         for name, function in (("dhyper", ours), ("nilearn", nilearn))
     }
+    contenders["dhyper, spectrum"] = Contender(ours, {"store": store, "noise_model": "spectrum"})
     results = race(contenders, repeats)
     rows = [
         [

@@ -88,6 +88,12 @@ def test_runs_with_confounds_and_censored_frames(cleaned, per):
     assert_nominal(GLM(per=per).fit(cleaned[0]).contrast({"a": 1, "b": -1})["z"])
 
 
+def test_trials_whose_responses_overlap(cleaned):
+    onsets = 4 + np.cumsum(np.random.default_rng(0).uniform(3, 7, 42))
+    table = pd.DataFrame({"onset": onsets, "duration": 1, "trial_type": list("ab") * 21})
+    assert_nominal(GLM(per="trial").fit(cleaned[0], [table] * 3).contrast({"a": 1, "b": -1})["z"])
+
+
 def test_the_command(cleaned, tmp_path):
     succeed("glm", cleaned[1] / "study.zarr", tmp_path / "out")
     assert_nominal(dhyper.load_model(tmp_path / "out" / "glm.zarr").contrast("a")["z"])

@@ -6,10 +6,12 @@ The statistics are the product of neighbouring frames, and the power in overlapp
 """
 
 from functools import cached_property
+from itertools import count
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, special
+from numpy import fft
 
 from dhyper.kernels.arrays import Array, like, namespace, spread, to_host
 
@@ -17,7 +19,7 @@ RHO_STEPS = 100  # rho is a multiple of 1 / RHO_STEPS, so that voxels share thei
 GRID = np.arange(-98, 99) / RHO_STEPS
 MOST_BANDS = 6
 _FIRST_BAND = 10  # residual degrees of freedom between the centres of the two lowest bands, at least
-_NORMAL_POINTS = special.ndtri((np.arange(32) + 0.5) / 32)  # equally likely
+_NORMAL_POINTS = np.array([NormalDist().inv_cdf((n + 0.5) / 32) for n in range(32)])  # equally likely
 
 
 def on_grid(rho: np.ndarray) -> np.ndarray:
@@ -43,7 +45,10 @@ class Residuals:
         starts = [*np.flatnonzero(steps == 0).tolist(), len(steps)]
         self._series = [_Series(rows, np.cumsum(steps[rows])) for rows in map(slice, starts, starts[1:])]
         self._basis, self._has_neighbours = basis, bool((steps == 1).any())
-        self._length = fft.next_fast_len(max(int(each.places[-1]) for each in self._series) + 1, real=True)
+        longest = max(int(each.places[-1]) for each in self._series) + 1
+        self._length = next(
+            n for n in count(longest) if 30**32 % n == 0
+        )  # factors 2, 3 and 5 make a fast FFT
         # Spectra here are of series padded to twice that length, so that no lag wraps round.
         self._share = np.r_[0.5, np.ones(self._length - 1), 0.5] / self._length
         self._cosine = np.cos(np.linspace(0, np.pi, self._length + 1))
@@ -93,6 +98,9 @@ class Residuals:
             change = np.einsum("rb,bre->re", shares / factors, found)
             bias = change.mean(axis=1)
             slope = (change * errors).sum(axis=1) / (errors**2).sum(axis=1) / bias
+            # A band's power errs together with the ratio, and so does the sum of squares under that ratio.
+            apart = shares - self.expected_power / self.expected_power.sum(axis=1, keepdims=True)
+            bias *= np.exp(slope * (apart * self._covariance[:, -1, :-1]).sum(axis=1))
         gradient = np.column_stack([shares, slope])
         dof = 2 / np.einsum("ra,rab,rb->r", gradient, self._covariance, gradient)
         return bias, dof.clip(1, max(self._left.sum(), 1))
@@ -111,7 +119,7 @@ class Residuals:
     @cached_property
     def _spectra(self) -> np.ndarray:
         """(rho, frequency): of AR(1) noise with variance 1."""
-        return fft.dct(np.vander(GRID, self._length + 1, increasing=True), 1)
+        return fft.hfft(np.vander(GRID, self._length + 1, increasing=True))[:, : self._length + 1].copy()
 
     def _transform(self, values: np.ndarray, places: np.ndarray) -> np.ndarray:
         filled = np.zeros((2 * self._length, *values.shape[1:]))
@@ -145,9 +153,9 @@ def _bands(dof: np.ndarray, most: int) -> np.ndarray:
     Each step between their centres holds twice the degrees of freedom of the one before, since the spectrum
     of fMRI noise changes fastest at its low end.
     """
-    count = int(np.clip(np.log2(dof.sum() / _FIRST_BAND + 1) + 1, 1, most))
-    if count == 1:
+    n_bands = int(np.clip(np.log2(dof.sum() / _FIRST_BAND + 1) + 1, 1, most))
+    if n_bands == 1:
         return np.ones((1, len(dof)))
-    centres = 2.0 ** np.arange(count) - 1
+    centres = 2.0 ** np.arange(n_bands) - 1
     below = (np.cumsum(dof) - dof / 2) / dof.sum()
-    return np.array([np.interp(below, centres / centres[-1], unit) for unit in np.eye(count)])
+    return np.array([np.interp(below, centres / centres[-1], unit) for unit in np.eye(n_bands)])
