@@ -50,7 +50,8 @@ def rsa(
     into the folder OUT.
     """
     from dhyper.cli.job import on_device, training_on
-    from dhyper.cli.results import RSA, RSA_GROUP, RSA_TABLE, Folder, write_table
+    from dhyper.cli.results import RSA, RSA_GROUP, RSA_TABLE, Folder
+    from dhyper.cli.tables import write_table
 
     estimator = dhyper.DeepRSA() if method == "deep" else dhyper.LinearRSA()
     if foreign := [name for name in given(parameters) if name not in estimator.get_params()]:

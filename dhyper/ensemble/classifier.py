@@ -13,12 +13,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
-from dhyper.align.rows import seen_rows, was_seen
-from dhyper.engine.cohort import Cohort
 from dhyper.engine.graph import Graph
 from dhyper.ensemble.base import Storable
 from dhyper.ensemble.evidence import add_up, shares
 from dhyper.ensemble.folds import Fold, make_folds
+from dhyper.ensemble.marks import clean_rows, earlier_marks, own_marks, seen_samples
 from dhyper.ensemble.portable import from_bytes, to_bytes
 from dhyper.ensemble.regions import (
     Regions,
@@ -28,14 +27,12 @@ from dhyper.ensemble.regions import (
     for_each_region,
     labelled_weights,
 )
-from dhyper.errors import InputError, LeakError, check_choice, check_count, listing, warn
+from dhyper.errors import InputError, check_choice, check_count, listing, warn
 from dhyper.kernels.arrays import Array, to_host
 from dhyper.kernels.clustering import whole_votes
 from dhyper.store.geometry import describe, same_grid
 from dhyper.store.model import Model
-from dhyper.store.schema import POOLED_SCANS
 
-_ROW_IDS = ("scan_id", "frame", "row_id")
 _FEATURE_IDS = ("voxel_id", "component")
 _MIN_COVERAGE = 0.9
 
@@ -90,7 +87,9 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
         estimator, seed, samples = self._estimator(), self._seed(), Samples.of(X)
         rows, labels = labelled(samples, y)
         advice = "Train on other rows, or pass allow_fitted=True and trust only the score on held-out rows."
-        _refuse_leak(_marked(samples) & rows, allow_fitted, "An earlier step", advice)
+        if not _allowed(allow_fitted):
+            clean = clean_rows(earlier_marks(samples), rows, "An earlier step", advice)
+            rows, labels = clean, labels[clean[rows]]
         lesson = _Lesson(estimator, labels, make_folds(samples, rows, labels, groups, self.cv))
         regions, graph = Regions.of(samples, region), Graph()
         columns = columns_by_region(regions.of_feature, len(regions.ids))
@@ -114,8 +113,7 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
         for name in _FEATURE_IDS:
             if (ids := samples.known(1, name)) is not None:
                 state[name] = "feature", ids.copy()
-        if origins := _origins(samples, rows):
-            state = state.assign({name: ("seen", ids[0]) for name, (_, ids) in seen_rows(origins).items()})
+        state = state.assign(seen_samples(samples, rows, np.flatnonzero(regions.of_feature >= 0)))
         self.estimators_ = dict(zip(regions.ids, fitted, strict=True))
         self._given = None if self.estimator is None else estimator
         return self._keep(state, seed, len(mean), geometry=str(samples.coords.get("geometry", "")))
@@ -126,14 +124,20 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
         return self._predict(samples, np.ones(samples.values.shape[0], bool))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, *, allow_fitted: bool = False) -> float:
-        """Accuracy on the labelled samples. Refuses those that this or an earlier step was fitted on."""
+        """Accuracy on the labelled samples. Refuses those that this or an earlier step was fitted on.
+
+        Frames that are close in time to a fitted one are left out.
+        """
         check_is_fitted(self)
-        samples, state = Samples.of(X), self._model.state
+        samples = Samples.of(X)
         rows, labels = labelled(samples, y)
         advice = "Score rows that were held out, or pass allow_fitted=True."
-        _refuse_leak(_marked(samples) & rows, allow_fitted, "An earlier step", advice)
-        if "seen_scan_id" in state and (origins := _origins(samples, rows)):
-            _refuse_leak(was_seen(origins, [state]), allow_fitted, "The classifier", advice)
+        if not _allowed(allow_fitted):
+            state = self._model.state
+            clean = clean_rows(earlier_marks(samples), rows, "An earlier step", advice)
+            columns = self._find_features(samples)[state["region_index"].values >= 0]
+            clean = clean_rows(own_marks(samples, clean, columns, state), clean, "The classifier", advice)
+            rows, labels = clean, labels[clean[rows]]
         if sample_weight is not None:
             sample_weight = samples.along(0, "sample_weight", sample_weight)[rows]
         return float(accuracy_score(labels, self._predict(samples, rows), sample_weight=sample_weight))
@@ -227,27 +231,9 @@ def labelled(samples: Samples, y: Any) -> tuple[np.ndarray, np.ndarray]:
     return rows, labels
 
 
-def _marked(samples: Samples) -> np.ndarray:
-    fitted = samples.known(0, "fitted")
-    return np.zeros(samples.values.shape[0], bool) if fitted is None else fitted == 1
-
-
-def _origins(samples: Samples, rows: np.ndarray) -> Cohort | None:
-    """Where the samples came from, if they say, as the rows of one subject."""
-    if not set(_ROW_IDS) <= set(samples.coords):
-        return None
-    found = {name: samples.known(0, name) for name in (*_ROW_IDS, POOLED_SCANS)} | {"has_time": rows}
-    coords = {name: (("subject", "time"), each[None]) for name, each in found.items() if each is not None}
-    return Cohort(xr.Dataset(coords=coords), [], None, numbered=False)
-
-
-def _refuse_leak(seen: np.ndarray, allow_fitted: bool, who: str, advice: str) -> None:
+def _allowed(allow_fitted: bool) -> bool:
     check_choice("allow_fitted", allow_fitted, False, True, np.False_, np.True_)
-    if seen.any() and not allow_fitted:
-        raise LeakError(
-            f"{who} was fitted on {seen.sum():,} of these samples, or on their scans, and there even noise "
-            f"scores well. {advice}"
-        )
+    return allow_fitted
 
 
 def _fit_region(x: Array, seed: int, lesson: _Lesson) -> tuple[Any, float, np.ndarray]:

@@ -8,8 +8,7 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from dhyper.ensemble.regions import Samples
 from dhyper.errors import InputError, listing, warn
-
-GAP_SECONDS = 10
+from dhyper.guard.identity import GAP_SECONDS
 
 
 class Fold(NamedTuple):
@@ -67,7 +66,8 @@ def _groups(samples: Samples, groups: Any, rows: np.ndarray) -> np.ndarray | Non
 
 def _parts(y: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Cut one run, where the label changes, into parts that each hold every class. `order` is that of time."""
-    codes, number, met, n_classes = np.empty(len(y), int), 0, set(), len(np.unique(y))
+    codes, number, n_classes = np.empty(len(y), int), 0, len(np.unique(y))
+    met: set[object] = set()
     for before, sample in zip(np.roll(order, 1), order, strict=True):
         if len(met) == n_classes and y[sample] != y[before]:
             number, met = number + 1, set()

@@ -40,7 +40,7 @@ def derived_study(
     *,
     overwrite: bool,
 ) -> xr.Dataset:
-    """A study, lazy or in `store`. `marks` are those of the leak guard: `fitted` and `pooled_scans`.
+    """A study, lazy or in `store`. `marks` are those of the leak guard, such as `fitted`.
 
     Optional fields that `fields` lacks are blank, and say that nothing was standardized.
     """

@@ -24,11 +24,11 @@ from dhyper.features.runs import (
     run_table,
     subject_runs,
 )
+from dhyper.guard.identity import GAP_SECONDS
 from dhyper.kernels.arrays import Array, like, namespace, take
 from dhyper.kernels.regression import span_with_constant, without
 from dhyper.kernels.similarity import estimable
 
-GAP_SECONDS = 10
 Piece = tuple[np.ndarray, np.ndarray]  # some of a subject's rows, and an orthonormal basis of their nuisance
 
 

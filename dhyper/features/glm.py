@@ -9,7 +9,6 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from dhyper.align.rows import scans_of
 from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields
 from dhyper.engine.apply import find_subjects
 from dhyper.engine.cohort import Cohort, as_cohort
@@ -20,6 +19,7 @@ from dhyper.features.base import StoredEstimator, region_table
 from dhyper.features.derived import derived_study, keyed_rows
 from dhyper.features.design import Recipe
 from dhyper.features.events import natural
+from dhyper.features.marks import without_near_rows
 from dhyper.features.plans import (
     Key,
     Plan,
@@ -31,6 +31,7 @@ from dhyper.features.plans import (
     wanted_conditions,
 )
 from dhyper.features.runs import run_table, subject_runs
+from dhyper.guard.identity import scans_of
 from dhyper.kernels.regression import Noise
 from dhyper.store.draft import Draft
 from dhyper.store.labels import label_text
@@ -95,7 +96,7 @@ class GLM(StoredEstimator):
         """
         recipe = self._recipe()
         draft = None if store is None else Draft(store, "model", overwrite=overwrite)
-        cohort, pooled = as_cohort(X), self.per == "study"
+        cohort, pooled = without_near_rows(as_cohort(X)), self.per == "study"
         plans = self._plans(X, cohort, design, recipe)
         keys, part, sizes = self._designs(cohort, plans)
         numbers, names = run_table(cohort)
@@ -216,6 +217,7 @@ class GLM(StoredEstimator):
         if not isinstance(betas, da.Array):
             betas = da.from_array(betas, (1, -1, block_width(*betas.shape[1:])), name=False)
         fields = {str(name): each.data for name, each in self._voxels.variables.items()}
+        fields |= {"data_set": part["data_set"].values} if "data_set" in part else {}
         fields |= {n: state[n].values for n in ("run", "run_name", "run_row", "structure") if n in state}
         fields |= {
             "bold": betas,
@@ -292,4 +294,6 @@ def _origins(cohort: Cohort, plans: list[list[Plan]], keys: list[Key]) -> dict[s
     found: dict[str, np.ndarray] = {"scan_id": first}
     found |= {POOLED_SCANS: others} if (others != "").any() else {}
     found |= {"fitted": fitted} if "fitted" in cohort.coords else {}
-    return {name: (_DIMS[:2], values) for name, values in found.items()}
+    if "data_set" in cohort.coords:
+        found["data_set"] = cohort.coords["data_set"].values
+    return {name: (_DIMS[: values.ndim], values) for name, values in found.items()}

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dhyper.align.rows import seen_rows, was_seen
 from dhyper.engine.cohort import Cohort, as_cohort
 from dhyper.engine.graph import Graph
 from dhyper.engine.pieces import lazy_rows
@@ -24,6 +23,7 @@ from dhyper.features.registration import MATRIX_DIMS, register
 from dhyper.features.runs import by_scan, run_table
 from dhyper.features.smoothing import smooth_within
 from dhyper.features.space import checked_transforms, placements, standard_space
+from dhyper.guard.marks import mark_rows, seen_rows
 from dhyper.io.surfaces import STRUCTURES, structure_codes
 from dhyper.store import geometry
 from dhyper.store.draft import check_target
@@ -177,7 +177,9 @@ class RegionFeatures(StoredEstimator):
                 fields[name] = each.data
         if geometry.structures(standard):
             fields["structure"] = STRUCTURES[structure_codes(standard, cells)]
-        marks = {"fitted": cohort.has_time if own else was_seen(cohort, self._fitted.parts)}
+        marks = mark_rows(cohort, self._fitted.parts)._asdict()
+        if own:
+            marks = {"fitted": cohort.has_time}
         if POOLED_SCANS in cohort.coords:
             marks[POOLED_SCANS] = cohort.coords[POOLED_SCANS].values
         if own:

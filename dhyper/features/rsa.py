@@ -17,6 +17,7 @@ from dhyper.errors import LeakError, check_count, listing, warn
 from dhyper.features.base import StoredEstimator
 from dhyper.features.design import Recipe
 from dhyper.features.folded import CleanedCohort, Folded, fold_designs
+from dhyper.features.marks import without_near_rows
 from dhyper.features.plans import wanted_conditions
 from dhyper.kernels.arrays import to_host
 from dhyper.kernels.similarity import Patterns, compare_patterns, linear_patterns
@@ -87,6 +88,7 @@ class LinearRSA(StoredEstimator):
         recipe = Recipe(self.hrf_model, self.drift_model, self.high_pass, self.drift_order).checked()
         estimate, stored_as = self._method()
         cohort, wanted = as_cohort(X), wanted_conditions(self.conditions)
+        cohort = cohort if allow_fitted else without_near_rows(cohort)
         conditions, designs = fold_designs(X, cohort, design, recipe, wanted, self.n_folds)
         cohort = CleanedCohort.of(cohort, designs)
         if not allow_fitted:
@@ -183,8 +185,9 @@ def _check_leak(cohort: Cohort) -> None:
         leaked = (cohort.coords["fitted"].values.astype(bool) & cohort.has_time).any(axis=1)
         if leaked.any():
             raise LeakError(
-                f"An earlier step was fitted on rows of subject {listing(np.array(cohort.subjects)[leaked])}, so "
-                "their folds are not independent. Use rows that it has not seen, or pass allow_fitted=True."
+                f"An earlier step was fitted on rows of subject {listing(np.array(cohort.subjects)[leaked])}, or on "
+                "their neighbours, so the folds are not independent. Use runs that it has not seen, or "
+                "pass allow_fitted=True."
             )
 
 

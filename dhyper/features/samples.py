@@ -14,9 +14,10 @@ from dhyper.engine.graph import Graph
 from dhyper.engine.samples import pick, picked
 from dhyper.errors import InputError, listing, warn
 from dhyper.store.geometry import describe, same_grid
-from dhyper.store.schema import FIELDS, PADDING
+from dhyper.store.schema import DERIVED_FIELDS, FIELDS, PADDING
 
 _NOT_OF_SAMPLES = ("has_time", "geometry", "space_id")
+_MARKS = ("fitted", "near_fitted")
 _LEAST_KEPT = 0.9
 
 
@@ -38,12 +39,12 @@ def to_samples(X: xr.Dataset | xr.DataArray) -> xr.DataArray:
 
     coords: dict[Any, Any] = {
         "label": ("sample", np.full(present.sum(), "", object)),
-        "fitted": ("sample", np.zeros(present.sum(), bool)),
+        **{name: ("sample", np.zeros(present.sum(), bool)) for name in _MARKS},
     }
     for name, coord in array.coords.items():
         if set(coord.dims) <= {"subject", "time"} and name not in _NOT_OF_SAMPLES:
             values = _by_row(array, name)[present]
-            coords[name] = "sample", values == 1 if name == "fitted" else values
+            coords[name] = "sample", values == 1 if name in _MARKS else values
 
     if "voxel_id" in array.coords:
         coords |= _common_grid(array)
@@ -65,7 +66,9 @@ def to_samples(X: xr.Dataset | xr.DataArray) -> xr.DataArray:
 
 def _array(X: Any) -> xr.DataArray:
     if isinstance(X, xr.Dataset) and "bold" in X:
-        X = X.set_coords([name for name in (*FIELDS, "fitted") if name != "bold" and name in X])["bold"]
+        X = X.set_coords([name for name in (*FIELDS, *DERIVED_FIELDS) if name != "bold" and name in X])[
+            "bold"
+        ]
     if not isinstance(X, xr.DataArray) or X.dtype.kind not in "fiub":
         raise InputError(
             "to_samples takes a study, its bold, or what an aligner's transform gives. "

@@ -27,7 +27,7 @@ from dhyper.store.location import StoreLike
 from dhyper.store.schema import NO_SCAN, WHOLE_SCAN
 
 _HEIGHT, _PROMINENCE = 0.1, 0.05  # of a regressor's maximum; without them, round-off makes peaks
-_OF_VOXELS = ("subject", "space_id", "geometry", "has_voxel", "voxel_id", "voxel_region")
+_OF_VOXELS = ("subject", "data_set", "space_id", "geometry", "has_voxel", "voxel_id", "voxel_region")
 _WHERE_ABSENT = {"scan_id": NO_SCAN, "frame": WHOLE_SCAN, "row_id": NO_ROW_ID, "frame_time": np.nan}
 
 
@@ -107,9 +107,10 @@ def snapshots(
     check_conditions(rule.conditions, {key.condition for key in keys})
     windows = np.array([[own.get(key, [-1] * window) for key in keys] for own, _ in found])
     marks = {}
-    if "fitted" in cohort.coords:
-        each = [_of_rows(cohort, "fitted", rows, False) for rows in np.moveaxis(windows, 2, 0)]
-        marks["fitted"] = np.any(each, axis=0)
+    for name in ("fitted", "near_fitted"):
+        if name in cohort.coords:
+            each = [_of_rows(cohort, name, rows, False) for rows in np.moveaxis(windows, 2, 0)]
+            marks[name] = np.any(each, axis=0)
     made_by = {"function": "snapshots", "parameters": rule._asdict()}
     return derived_study(_fields(study, cohort, keys, windows), marks, made_by, store, overwrite=overwrite)
 
@@ -118,7 +119,7 @@ def _fields(study: Any, cohort: Cohort, keys: list[Key], windows: np.ndarray) ->
     rows = windows[..., windows.shape[2] // 2]
     numbers, names = run_table(cohort)
     scans = sorted({key.scan for key in keys})
-    fields: dict[str, Any] = {name: cohort.coords[name].data for name in _OF_VOXELS}
+    fields: dict[str, Any] = {name: cohort.coords[name].data for name in _OF_VOXELS if name in cohort.coords}
     fields |= {name: each.data for name, each in region_table(cohort).items()}
     fields |= {name: _of_rows(cohort, name, rows, absent) for name, absent in _WHERE_ABSENT.items()}
     if windows.shape[2] > 1:  # the leak guard then takes a row for all of its scan, as it does a beta
