@@ -230,9 +230,12 @@ def test_a_stray_value_is_named(data, study, model, value):
         (lambda data: {}, "no subjects"),
         (lambda data: data["a"], "list of \\(time, voxel\\) arrays"),
         (lambda data: "study.zarr", "open_study"),
-        (lambda data: data | {"b": data["b"][:, :2]}, "n_components is 3, and the rank is at most 2.*'b'"),
-        (lambda data: data | {"b": np.tile(data["b"][:, :2], 60)}, "'b' have numerical rank 2"),
-        (lambda data: data | {"b": np.tile(data["b"][:, :2], 9)}, "'b' have numerical rank 2"),
+        (
+            lambda data: only(data, "a") | {"b": data["b"][:, :2]},
+            "n_components is 3, and the rank is at most 2.*'b'",
+        ),
+        (lambda data: only(data, "a") | {"b": np.tile(data["b"][:, :2], 60)}, "'b' have numerical rank 2"),
+        (lambda data: only(data, "a") | {"b": np.tile(data["b"][:, :2], 9)}, "'b' have numerical rank 2"),
     ],
 )
 def test_arrays_that_cannot_be_fitted(data, spoil, message):
@@ -256,8 +259,8 @@ def test_refusals_come_before_any_data_is_read(study):
         regularized().fit(reads.study.assign_coords(label=(("subject", "time"), labels)))
     with pytest.raises(InputError, match="y has shape"):
         regularized().fit(reads.study, labels[0, :5])
-    with pytest.raises(InputError, match="rank is at most 72"):
-        regularized(n_components=75).fit(reads.study)
+    with pytest.raises(InputError, match="rank is at most"):
+        regularized(n_components=90).fit(reads.study)
     with pytest.raises(InputError, match="selection is empty"):
         regularized().fit(reads.study.sel(time=study.run == 9))
     assert reads.passes == 0

@@ -16,7 +16,11 @@ FIT = rows(DATA, TRAIN)
 
 @pytest.mark.parametrize(
     ("model", "k"),
-    [(ProcrustesHyperalignment(), 20), (SharedResponseModel(), 20), (SharedResponseModel(n_components=5), 5)],
+    [
+        (ProcrustesHyperalignment(), 20),
+        (SharedResponseModel(n_components=20), 20),
+        (SharedResponseModel(n_components=5), 5),
+    ],
     ids=str,
 )
 def test_maps_are_orthogonal(model, k):
@@ -81,9 +85,9 @@ def test_classical_warns_of_a_rank_that_can_match_noise():
     ("model", "message"),
     [
         (ClassicalHyperalignment(n_components=5, rank=4), "rank must be a whole number from 5"),
-        (ProcrustesHyperalignment(n_components=21), "rank is at most 20"),
+        (ProcrustesHyperalignment(n_components=60), "rank is at most"),
         (ProcrustesHyperalignment(n_iter=0), "n_iter must be"),
-        (SharedResponseModel(n_components=21), "rank is at most 20"),
+        (SharedResponseModel(n_components=60), "rank is at most"),
         (SharedResponseModel(probabilistic="no"), "probabilistic must be"),
     ],
     ids=str,

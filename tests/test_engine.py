@@ -11,7 +11,7 @@ from aligners import K, Reads, assert_close, assert_matches_dense, only, planted
 from distributed import Client
 
 import dhyper
-from dhyper import DataWarning, InputError, RegularizedHyperalignment, TooLargeError
+from dhyper import InputError, RegularizedHyperalignment, TooLargeError
 from dhyper.engine import decompose, maps, shelf
 
 
@@ -105,14 +105,13 @@ def test_a_tree_over_many_subjects_and_tasks(monkeypatch):
     assert_matches_dense(regularized().fit(lazy), dense.Regularized(K, ridge=0.5).fit(data), data)
 
 
-def test_long_series_take_the_randomized_route():
+def test_the_randomized_solver():
     mixing = np.random.default_rng(0).standard_normal((25, 420))
     data = {subject: x @ mixing for subject, x in with_gaps(planted((25,) * 3, 400)).items()}
     with dask.config.set({"dhyper.task-memory": "5MB"}):
-        with pytest.warns(DataWarning, match="cut to rank 30 by a randomized SVD"):
-            model = regularized(rank=30, ridge="auto").fit(data)
-        with pytest.raises(TooLargeError, match=r"exact solver.*solver='auto'"):
-            regularized(solver="exact").fit(data)
+        model = regularized(rank=30, ridge="auto", solver="randomized").fit(data)
+        with pytest.raises(TooLargeError, match=r"exact solver.*'randomized'"):
+            regularized().fit(data)
     assert model.solver_ == "incremental"
     assert_matches_dense(model, dense.Regularized(K, ridge=model.ridge_).fit(data), data)
     assert_close(model.reliability_, regularized(ridge="auto").fit(data).reliability_, 1e-2)

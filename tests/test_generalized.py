@@ -123,8 +123,8 @@ def test_there_is_no_way_back_to_the_voxels():
 
 
 def test_a_transformer_that_sees_only_some_rows_warns(monkeypatch):
-    monkeypatch.setattr("dhyper.engine.features.task_budget", lambda: 64 * 12 * 20)
-    with pytest.warns(DataWarning, match=r"fitted on \d+ rows of each subject"):
+    monkeypatch.setattr("dhyper.engine.features.SAMPLE_CELLS", 12 * 20)
+    with pytest.warns(DataWarning, match=r"sample of \d+ rows of each subject"):
         generalized(PCA(5)).fit(FIT)
 
 

@@ -92,7 +92,7 @@ def test_an_absent_voxel_counts_as_its_mean():
 
 
 def test_there_are_no_more_components_than_the_kernel_has():
-    data, options = planted((2, 9, 9), 120, noise=0.1), {"kernel": "poly", "degree": 1, "gamma": 0.1}
+    data, options = planted((2, 2, 9), 120, noise=0.1), {"kernel": "poly", "degree": 1, "gamma": 0.1}
     assert kernel(n_components="auto", **options).fit(data).reliability_.size == 2
     with pytest.raises(InputError, match="rank 2"):
         kernel(n_components=8, **options).fit(data)

@@ -170,7 +170,7 @@ def test_a_damaged_checkpoint_is_an_error_and_the_next_fit_starts_afresh(tmp_pat
 
 def test_a_refused_fit_leaves_nothing(data, tmp_path):
     with pytest.raises(InputError, match="numerical rank"):
-        regularized().fit(data | {"b": np.tile(data["b"][:, :1], 9)}, store=tmp_path / "model.zarr")
+        regularized().fit({"a": data["a"], "b": np.tile(data["b"][:, :1], 9)}, store=tmp_path / "model.zarr")
     assert not list(tmp_path.iterdir())
 
 

@@ -23,6 +23,7 @@ from dhyper.store.array import StoredArray
 pytestmark = pytest.mark.filterwarnings("ignore::dhyper.errors.DataWarning")
 
 S, T, V, WIDTH = 3, 120, 3072, 512
+SAMPLE = 4 * T * WIDTH  # the block of each subject that the leak guard reads
 DEPLOY = Path(__file__).parent.parent / "deploy"
 FIXED = {"n_components": 12, "ridge": 1.0}
 PLAIN = dhyper.RegularizedHyperalignment(**FIXED)
@@ -110,14 +111,14 @@ def test_reads_and_model_size_are_those_of_the_fit(name, study, reads, tmp_path,
     if name == "searchlight":  # tiles overlap, and share blocks
         assert read > passes * study["bold"].nbytes
     else:
-        assert passes - 1 < read / study["bold"].nbytes <= passes
+        assert passes - 1 < (read - S * SAMPLE * (name != "glm")) / study["bold"].nbytes <= passes
     # Masks and ids compress, which the plan does not count on.
     assert on_disk(model) <= found.model_bytes <= 1.15 * on_disk(model) + 200_000
 
 
 def test_tuning_reads_nothing_and_stays_within_the_planned_size(study, reads, tmp_path):
     found, read = planned_and_read(dhyper.RegularizedHyperalignment(), study, reads, store=tmp_path / "m")
-    assert found.bytes_read == read == 2 * study["bold"].nbytes
+    assert found.bytes_read == read == 2 * study["bold"].nbytes + S * SAMPLE
     assert on_disk(tmp_path / "m") < found.model_bytes
     assert "may be 100" in found.notes[0]
 
@@ -128,7 +129,9 @@ def test_tuning_reads_nothing_and_stays_within_the_planned_size(study, reads, tm
 )
 def test_a_selection_costs_the_chunks_that_it_touches(selection, share, study, reads):
     found, read = planned_and_read(PLAIN, study.isel(selection), reads)
-    assert found.bytes_read == read == round(2 * share * study["bold"].nbytes)
+    sampled = found.steps.loc["Checking for leaks", "bytes_read"]
+    assert found.bytes_read - sampled == round(2 * share * study["bold"].nbytes)
+    assert found.bytes_read == pytest.approx(read, rel=0.01)  # chunks cut unevenly are costed by their width
 
 
 def test_a_block_without_present_voxels_is_not_read(study, reads):
@@ -137,14 +140,12 @@ def test_a_block_without_present_voxels_is_not_read(study, reads):
     found, read = planned_and_read(
         PLAIN, study.assign_coords(has_voxel=(("subject", "voxel"), has_voxel)), reads
     )
-    assert found.bytes_read == read == 2 * (study["bold"].nbytes - 4 * T * WIDTH)
+    assert found.bytes_read == read == 2 * (study["bold"].nbytes - 4 * T * WIDTH) + S * SAMPLE
 
 
 def test_the_randomized_decomposition_takes_two_more_passes(study, reads):
-    estimator = clone(PLAIN).set_params(rank=12)
+    estimator = clone(PLAIN).set_params(rank=12, solver="randomized")
     with dask.config.set({"dhyper.task-memory": 5_000_000}):
-        with pytest.warns(dhyper.DataWarning, match="randomized"):
-            plan(estimator, study)
         found, read = planned_and_read(estimator, study, reads)
     assert (found.passes, found.bytes_read) == (4, read)
 
@@ -204,11 +205,11 @@ def long():
     return dhyper.simulate(n_subjects=20, n_times=8000, n_voxels=20_000, n_components=5)
 
 
-def test_named_workers_decide_the_route(long):
+def test_the_solver_and_not_the_workers_decides_the_route(long):
     roomy, small = (plan(PLAIN, long, store=True, memory_limit=size) for size in ("12GB", "2GB"))
-    assert (roomy.passes, small.passes) == (2, 4)
-    assert small.peak_memory < 2e9 < 56 * 8000**2 < roomy.peak_memory < 12e9
-    assert plan(PLAIN, long, store=True, memory_limit="12GB", threads_per_worker=4).passes == 4
+    exact = plan(clone(PLAIN).set_params(solver="exact"), long, store=True, memory_limit="12GB")
+    assert (roomy.passes, small.passes, exact.passes) == (4, 4, 2)
+    assert small.peak_memory < 2e9 < 56 * 8000**2 < exact.peak_memory < 12e9
 
 
 def test_a_refusal_names_a_worker_that_would_do(long):
@@ -230,7 +231,7 @@ def test_a_workers_memory_does_not_grow_with_the_study():
     shapes = [(16, 70_000), (64, 280_000)]
     studies = [dhyper.simulate(n_subjects=s, n_times=1000, n_voxels=v, n_components=5) for s, v in shapes]
     small, large = (plan(PLAIN, each, store=True, memory_limit="4GB") for each in studies)
-    assert large.bytes_read == 16 * small.bytes_read
+    assert large.steps["bytes_read"].iloc[:-1].sum() == 16 * small.steps["bytes_read"].iloc[:-1].sum()
     assert large.peak_memory < 1.1 * small.peak_memory
 
 
@@ -301,7 +302,7 @@ def test_the_command_starts_no_worker(options, workers, store, reads, monkeypatc
     assert status == 0
     assert workers in output
     assert "SharedResponseModel(n_components=5)" in output
-    assert "Read         8.44 MiB" in output
+    assert "Read         9.14 MiB" in output
     assert not reads
 
 

@@ -122,13 +122,14 @@ def test_noise_keeps_one_component_and_warns():
 
 
 @pytest.mark.parametrize("cells", [np.s_[4:], np.s_[:, 3:]], ids=["rows", "voxels"])
-def test_a_subject_that_limits_the_size_is_named(cells):
+def test_a_subject_that_fills_part_of_the_space_is_named(cells):
     data = planted((40,) * 5, 120, k=8)
     data["c"][cells] = np.nan
-    with pytest.warns(DataWarning, match="Only 3 components are kept, because subject 'c'"):
-        RegularizedHyperalignment().fit(data)
+    with pytest.warns(DataWarning, match="Subject 'c' has fewer voxels, time points"):
+        assert RegularizedHyperalignment().fit(data).n_components_ >= 7
     small = {"c": data.pop("c")}
-    shared = RegularizedHyperalignment().fit(data).add_subjects(small).transform(small)
+    with pytest.warns(DataWarning, match="Subject 'c' has fewer"):
+        shared = RegularizedHyperalignment().fit(data).add_subjects(small).transform(small)
     assert shared.sizes["component"] >= 7
     assert np.isfinite(shared[0, :4]).all()
 

@@ -38,10 +38,16 @@ def penalties(ridge: float | str, epsilon: float | None) -> list[Penalty]:
 
 
 def choose(
-    group: Group, lenses: Sequence[Lens | None], candidates: list[Penalty], k: int | None, rank: int | None
+    group: Group,
+    lenses: Sequence[Lens | None],
+    candidates: list[Penalty],
+    k: int | None,
+    rank: int | None,
+    *,
+    exact: bool,
 ) -> Choice:
     """The best lens and penalty on held-out rows, and k unless it is given. The first lens is the default."""
-    most = k or min(int(group.ranks.min()), MOST_COMPONENTS)
+    most = k or min(group.rank, MOST_COMPONENTS)
     if k and len(candidates) == len(lenses) == 1:
         return Choice(lenses[0], candidates[0], k, {})
     if (split := choose_split(group)) is None:
@@ -52,31 +58,24 @@ def choose(
             f"{'' if penalty.ridge is None else f'ridge {penalty.ridge:g} and '}{k} components."
         )
         return Choice(lenses[0], penalty, k, {})
-    tables, errors = np.stack(
-        [held_out_reliability(group, split, candidates, most, rank, each) for each in lenses], 1
+    tables, z = np.stack(
+        [held_out_reliability(group, split, candidates, most, rank, each, exact=exact) for each in lenses], 1
     )
-    lens, best = divmod(int(information(tables).argmax()), len(candidates))
-    reliable = int((isotonic_regression(tables[lens, best], increasing=False).x > _RELIABLE).sum())
-    if (k is None and reliable == 0) or not beyond_chance(tables[lens, best], errors[lens, best]):
+    believed = beyond_chance(z)
+    scores = np.where(believed | ~believed.any(), information(tables), -np.inf)
+    lens, best = divmod(int(scores.argmax()), len(candidates))
+    found = tables[lens, best] * believed.any()
+    reliable = int((isotonic_regression(found, increasing=False).x > _RELIABLE).sum())
+    if (k is None and reliable == 0) or not believed.any():
         warn(
             f"No component is reliable on held-out rows (r above {_RELIABLE}, and beyond chance), so the shared "
             "space may be noise. Check that the subjects followed the same stimulus, and that row t is the same "
             "moment for each."
         )
-    if k is None and reliable == tables.shape[-1] < min(MOST_COMPONENTS, rank or MOST_COMPONENTS):
-        _warn_of_small_subject(group, reliable)
     k = k or max(reliable, 1)
     evidence = {
-        "reliability": ("component", np.append(tables[lens, best], np.full(k, np.nan))[:k]),
+        "reliability": ("component", np.append(found, np.full(k, np.nan))[:k]),
         "tuning": (("ridge", "candidate"), tables[lens]),
         "ridge": np.array([penalty.ridge for penalty in candidates], float),
     }
     return Choice(lenses[lens], candidates[best], k, evidence)
-
-
-def _warn_of_small_subject(group: Group, k: int) -> None:
-    if 2 * group.widths.min() < np.median(group.widths):
-        warn(
-            f"Only {k} components are kept, because subject {group.subjects[group.widths.argmin()]!r} has far "
-            "fewer time points or voxels than the others. Fit without it, and bring it in with add_subjects."
-        )

@@ -10,7 +10,7 @@ from dhyper.align.choice import choose
 from dhyper.align.summarised import Learned, Needs
 from dhyper.align.timed import TimedAligner
 from dhyper.engine.cohort import Cohort
-from dhyper.engine.group import Group, check_merge, exact_fits, refine_whitened, solve_template
+from dhyper.engine.group import Group, check_merge, merges_exactly, refine_whitened, solve_template
 from dhyper.engine.maps import Rule
 from dhyper.engine.tuning import MOST_COMPONENTS
 from dhyper.errors import check_count, warn
@@ -59,7 +59,7 @@ class ClassicalHyperalignment(TimedAligner):
         rank = self._rank(cohort.has_time)
         _warn_if_degenerate(cohort, rank)
         most, n_times = self._k() or min(MOST_COMPONENTS, rank), cohort.has_time.shape[1]
-        check_merge(n_times, most, rank, exact=exact_fits(n_times))
+        check_merge(cohort, most, rank, exact=merges_exactly(n_times))
         return Needs(self._k(), most, rank)
 
     def _meet(self, cohort: Cohort) -> tuple[Cohort, np.ndarray, np.ndarray | None]:
@@ -70,9 +70,10 @@ class ClassicalHyperalignment(TimedAligner):
     def _learn(self, group: Group) -> Learned:
         lens = Truncation(self._rank(group.has_time))
         group = replace(group, widths=np.minimum(group.widths, lens.rank))
-        choice = choose(group, [lens], [_NO_PENALTY], self._k(), lens.rank)
+        exact = merges_exactly(group.run.size)
+        choice = choose(group, [lens], [_NO_PENALTY], self._k(), lens.rank, exact=exact)
         cut, k = group.derive(lens.summary, step="Cutting subjects"), choice.n_components
-        start = solve_template(cut, _NO_PENALTY, k, lens.rank, exact=exact_fits(group.run.size))
+        start = solve_template(cut, _NO_PENALTY, k, lens.rank, exact=exact)
         return Learned(refine_whitened(cut, start, _NO_PENALTY), k, {"rank": lens.rank}, choice.evidence)
 
     def _rule(self, learned: Learned, subject: str, labels: np.ndarray) -> Rule:

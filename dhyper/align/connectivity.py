@@ -19,7 +19,6 @@ from dhyper.align.summarised import SummarisedAligner
 from dhyper.align.voxels import check_atlas
 from dhyper.engine.batching import regions_of
 from dhyper.engine.cohort import Cohort, as_cohort
-from dhyper.engine.decompose import choose_routes
 from dhyper.engine.maps import check_model_size
 from dhyper.engine.profiles import as_profiles, profile_cohort
 from dhyper.errors import InputError, TooLargeError, held_warnings, listing, warn
@@ -189,7 +188,7 @@ def _check_size(prototype: Any, cohort: Cohort, targets: np.ndarray, draft: Draf
                 check_size(model_bytes(prototype._unfitted(), profiles, columns), draft)
             else:
                 _, source, needs = prototype._admit(profiles)
-                choose_routes(source.cohort, needs.rank, exact=needs.exact)
+                needs.routes(source.cohort)
                 output = prototype._output(needs.components or needs.most_components)
                 check_model_size(source.cohort, output, draft, "Pass store= to fit, or fewer components.")
     except InputError as error:

@@ -13,7 +13,7 @@ from sklearn.base import clone
 from dhyper.align.base import label_shared
 from dhyper.align.summarised import SummarisedAligner
 from dhyper.engine.cohort import Cohort, as_cohort
-from dhyper.engine.decompose import choose_routes, decompose
+from dhyper.engine.decompose import LONGEST_EXACT, choose_routes, decompose
 from dhyper.engine.graph import Graph, call
 from dhyper.engine.shelf import Shelf, Shelves
 from dhyper.errors import InputError, TooLargeError, held_warnings, warn
@@ -109,6 +109,8 @@ def _shares(estimator: Any) -> bool:
     def is_usual(method: str) -> bool:
         return getattr(type(estimator), method, None) is getattr(SummarisedAligner, method)
 
+    if getattr(estimator, "solver", None) == "randomized":
+        return False
     steps = ("fit", "transform", "_cohort", "_source", "_part")
     return all(map(is_usual, steps)) and (is_usual("_to_shared") or not is_usual("_predictor"))
 
@@ -116,6 +118,8 @@ def _shares(estimator: Any) -> bool:
 def _summarise(study: xr.Dataset, shelves: Shelves) -> tuple[Cohort, Shelf] | None:
     """Everyone's summary of all rows; None if those are too large, though a fold's may not be."""
     cohort = as_cohort(study.isel(subject=study["has_time"].values.sum(axis=1) > 1))
+    if cohort.has_time.sum(axis=1).max() > LONGEST_EXACT:  # a fold's own fit may not be exact then
+        return None
     try:
         routes = choose_routes(cohort, None, exact=True)
     except TooLargeError:

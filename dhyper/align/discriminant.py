@@ -102,7 +102,7 @@ class LocalDiscriminantHyperalignment(SummarisedAligner):
     def _learn(self, group: Group) -> Learned:
         classes = _classes(group.labels, group.has_time)
         codes = np.where(group.has_time, _codes(group.labels, classes), UNLABELLED)
-        k, candidates = int(group.ranks.min()), penalties(self.ridge, self.epsilon)
+        k, candidates = group.rank, penalties(self.ridge, self.epsilon)
         penalty, arrays = candidates[0], {}
         if len(candidates) > 1:
             if (scores := held_out_cosines(group, codes, len(classes), candidates, k)) is None:

@@ -13,7 +13,7 @@ from dhyper.align.voxels import voxel_fields
 from dhyper.engine.apply import Fitted, check_voxels, find_subjects, to_shared
 from dhyper.engine.blocks import fetch
 from dhyper.engine.cohort import Cohort
-from dhyper.engine.features import FEATURE_GRID, add_sample, feature_arrays, feature_cohort, most_sampled
+from dhyper.engine.features import FEATURE_GRID, add_sample, feature_arrays, feature_cohort, n_sampled
 from dhyper.engine.graph import Graph, batches
 from dhyper.engine.maps import Output
 from dhyper.errors import InputError, warn
@@ -30,7 +30,7 @@ class GeneralizedHyperalignment(RegularizedHyperalignment):
         Takes a float64 (row, voxel) array and gives (row, feature), each row from that row alone. The voxels
         are the subject's own, in their fitted order; one that was absent in the fit is 0, and one that is
         absent only now is its mean. A transformer is cloned and fitted for each subject, on its training
-        rows or as many as a task can hold; the entries of a mapping are used as they are. Code is never
+        rows or a sample of 2^25 values; the entries of a mapping are used as they are. Code is never
         stored: give it to `load_model` again, which checks that it is the same. The default is the identity.
     n_components, ridge, epsilon, constraint, solver, rank
         As for RegularizedHyperalignment.
@@ -48,7 +48,7 @@ class GeneralizedHyperalignment(RegularizedHyperalignment):
         ridge: float | Literal["auto"] = "auto",
         epsilon: float | None = None,
         constraint: Literal["template", "subject"] = "template",
-        solver: Literal["auto", "exact", "incremental"] = "auto",
+        solver: Literal["auto", "exact", "incremental", "randomized"] = "auto",
         rank: int | None = None,
     ) -> None:
         super().__init__(
@@ -140,16 +140,13 @@ class GeneralizedHyperalignment(RegularizedHyperalignment):
             for index in indices:
                 subject = cohort.subjects[index]
                 own, unfitted = feature_maps.of_subject(self.feature_map, subject)
-                if (
-                    unfitted
-                    and (most := most_sampled(cohort.data[index].n_voxels)) < cohort.has_time[index].sum()
-                ):
+                most = n_sampled(cohort, index, fitting=unfitted)
+                if unfitted and most < cohort.has_time[index].sum():
                     notes.append(
-                        f"The transformer is fitted on {most} rows of each subject, which is all that a task can "
-                        "hold, and the result depends on that number. Give each thread more memory, or pass "
-                        "fitted transformers by subject."
+                        f"There are so many voxels that the transformer is fitted on an even sample of {most} rows "
+                        "of each subject. To use them all, pass fitted transformers by subject."
                     )
-                sample = add_sample(graph, cohort, index)
+                sample = add_sample(graph, cohort, index, most)
                 results.append(graph.add(feature_maps.prepare, subject, graph.share(own), unfitted, sample))
             prepared += graph.compute(results, "Preparing the feature maps")
         if notes:

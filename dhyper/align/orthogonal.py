@@ -9,7 +9,15 @@ from dhyper.align.choice import UNTUNED_COMPONENTS
 from dhyper.align.summarised import Learned, Needs
 from dhyper.align.timed import TimedAligner
 from dhyper.engine.cohort import Cohort
-from dhyper.engine.group import Group, check_merge, exact_fits, iterate, mean_update, solve_template
+from dhyper.engine.group import (
+    Group,
+    check_merge,
+    is_small,
+    iterate,
+    mean_update,
+    merges_exactly,
+    solve_template,
+)
 from dhyper.engine.maps import Rule
 from dhyper.engine.memory import check_task_memory
 from dhyper.errors import check_choice, check_count
@@ -31,9 +39,14 @@ def rotation_bytes(n_times: int, width: int) -> int:
     return 8 * width * (8 * n_times + 9 * width)
 
 
+def _width(ranks: np.ndarray) -> int:
+    """The lowest rank but for the small subjects, which are rotated into part of the space."""
+    return int(ranks[~is_small(ranks)].min())
+
+
 def _rotate_to_mean(group: Group, width: int, steps: int) -> np.ndarray:
     """From the group's principal components, repeat: rotate everyone onto the template, and take their mean."""
-    start = solve_template(group, _PRINCIPAL, width, None, exact=exact_fits(group.run.size))
+    start = solve_template(group, _PRINCIPAL, width, None, exact=merges_exactly(group.run.size))
     update = partial(mean_update, group.counts, _TOLERANCE)
     return iterate(group, start, kernels.orthogonal_fit, update, most=steps)[0]
 
@@ -41,8 +54,8 @@ def _rotate_to_mean(group: Group, width: int, steps: int) -> np.ndarray:
 class ProcrustesHyperalignment(_OrthogonalAligner):
     """Hyperalignment by rotation (Haxby et al., 2011): R_i'R_i = I, and the template is the mean.
 
-    Subjects are aligned in as many dimensions as the one of lowest rank has. The template is then turned to
-    its principal components.
+    Subjects are aligned in as many dimensions as the one of lowest rank has, leaving aside any with under
+    a quarter of the usual rank. The template is then turned to its principal components.
 
     Parameters
     ----------
@@ -63,17 +76,15 @@ class ProcrustesHyperalignment(_OrthogonalAligner):
     def _check(self, cohort: Cohort) -> Needs:
         check_count("n_components", self.n_components, None)
         check_count("n_iter", self.n_iter)
-        full, n_times = (
-            int(min(cohort.has_time.sum(axis=1).min() - 1, cohort.n_voxels.min())),
-            cohort.has_time.shape[1],
-        )
-        check_merge(n_times, full, None, exact=exact_fits(n_times))
+        limits = np.minimum(cohort.has_time.sum(axis=1) - 1, cohort.n_voxels)
+        full, n_times = max(_width(limits), self.n_components or 1), cohort.has_time.shape[1]
+        check_merge(cohort, full, None, exact=merges_exactly(n_times))
         advice = "Use SharedResponseModel, or align by region. "
         check_task_memory(rotation_bytes(n_times, full), f"A rotation in {full} dimensions", advice)
         return Needs(self.n_components, full, exact=True)
 
     def _learn(self, group: Group) -> Learned:
-        width = int(group.ranks.min())
+        width = max(_width(group.ranks), self.n_components or 1)
         spectra = group.derive(methodcaller("spectrum"), step="Decomposing subjects")
         template = kernels.principal_axes(_rotate_to_mean(spectra, width, self.n_iter), group.counts > 0)
         return Learned(template, self.n_components or width, {})
@@ -87,7 +98,7 @@ class SharedResponseModel(_OrthogonalAligner):
     Parameters
     ----------
     n_components : int, optional
-        By default 50, or the lowest rank of a subject.
+        By default 50, or as many as two subjects have directions.
     probabilistic : bool
         Fit by expectation maximisation, with a Gaussian prior on S and a noise level per subject. Otherwise
         by alternating least squares.
@@ -111,11 +122,11 @@ class SharedResponseModel(_OrthogonalAligner):
         check_choice("probabilistic", self.probabilistic, True, False)
         check_count("n_iter", self.n_iter)
         most, n_times = self.n_components or UNTUNED_COMPONENTS, cohort.has_time.shape[1]
-        check_merge(n_times, most, None, exact=exact_fits(n_times))
+        check_merge(cohort, most, None, exact=merges_exactly(n_times))
         return Needs(self.n_components, most)
 
     def _learn(self, group: Group) -> Learned:
-        k = int(group.ranks.min())
+        k = group.rank
         response = _rotate_to_mean(group, k, 1 if self.probabilistic else self.n_iter)
         if self.probabilistic:
             start, update = (

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from dhyper.engine.blocks import fetch_rows
 from dhyper.engine.cohort import Cohort
 from dhyper.engine.decompose import square_bytes
 from dhyper.engine.graph import Graph, in_own_threads, inline
+from dhyper.engine.group import shared_rank
 from dhyper.engine.heap import reusing_memory
 from dhyper.engine.memory import active_workers, client_budget, task_budget
 from dhyper.engine.packs import Pack, open_pack, pack, shelve_pack
@@ -67,8 +69,6 @@ def fit_regions(
     budget, (batches, large) = task_budget(), choose_batches(cohort, columns)
     folder = shelves.place() if lasting or not in_own_threads() else None
     files = [folder and folder / f"regions-{tokenize(regions)}" for regions in batches]
-    if folder:
-        folder.fs.makedirs(folder.url, exist_ok=True)
     todo = {n: batches[n] for n, file in enumerate(files) if not (file and file.exists())}
     small = {number: regions for number, regions in todo.items() if regions[0] not in large}
     found = _fit_small(job, cohort, columns, small, files, budget) if small else {}
@@ -78,6 +78,7 @@ def fit_regions(
             [row[columns[region]].any() for row in fetch_rows(cohort.coords["has_voxel"].data)]
         )
         own = batching.streamed_region(cohort, subjects, columns[region]) if subjects.any() else None
+        own = own and replace(own, guarded=False)  # the whole model keeps the guard's sample, not each region
         found[number] = _packed([_fit(job, region, own, cohort.subjects, subjects)], cohort, files[number])
 
     live: dict[str, dict[int, Any]] = {}
@@ -159,17 +160,13 @@ def _fit(job: Job, region: int, cohort: Cohort | None, ids: list[str], subjects:
                 aligner = _fit_to_rank(job.prototype, cohort)
             else:
                 aligner = job.pieces[region].aligner(job.prototype, [], {}).add_subjects(cohort)
-                if few := np.array(cohort.subjects)[cohort.n_voxels < aligner.n_components_].tolist():
-                    warn(
-                        f"Subject {listing(few)} has fewer voxels here than the {aligner.n_components_} components."
-                    )
     return _Result(region, aligner and RegionFit.of(aligner), subjects, warnings)
 
 
 def _fit_to_rank(prototype: Any, cohort: Cohort) -> Any:
-    """A fit with as many of the components that were asked for as the region has directions."""
+    """A fit with as many of the components that were asked for as two subjects have directions in the region."""
     aligner, asked = clone(prototype), getattr(prototype, "n_components", None)
-    k = min(int(asked), int(cohort.n_voxels.min())) if isinstance(asked, int | np.integer) else None
+    k = min(int(asked), shared_rank(cohort.n_voxels)) if isinstance(asked, int | np.integer) else None
     while True:
         try:
             with held_warnings() as warnings:

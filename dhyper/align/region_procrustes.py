@@ -15,12 +15,15 @@ from dhyper.align.summarised import Learned, Needs
 from dhyper.engine.batching import Cut, region_cohort
 from dhyper.engine.cohort import Cohort
 from dhyper.engine.decompose import choose_routes, decompose
+from dhyper.engine.group import is_small
 from dhyper.engine.packs import Arrays
 from dhyper.engine.shelf import Shelves
 from dhyper.errors import InputError, held_warnings
 from dhyper.kernels import procrustes
 from dhyper.kernels.arrays import double, keep, namespace, spread, to_host
-from dhyper.kernels.timing import signature
+from dhyper.kernels.linalg import norm
+from dhyper.kernels.summary import Spectrum
+from dhyper.kernels.timing import baselines, signature
 
 _TRENDS = 10
 
@@ -47,13 +50,18 @@ def _fit(prototype: Any, cohort: Cohort, read: np.ndarray, cuts: Sequence[Cut]) 
     sizes = present.sum(axis=1)
     width = int(sizes.min())
     k = int(prototype.n_components or width)
-    if width < max(k, 2) or (sizes >= rows.sum(axis=1)).any():
+    if width < max(k, 2) or is_small(sizes).any() or (sizes >= rows.sum(axis=1)).any():
         return None
     series, means = [], []
     for cut, used, held in zip(cuts, rows, read, strict=True):
         x = double(keep(keep(cut.values, used[held], 0), cut.present, 1))
         mean = namespace(x).mean(x, axis=0)
-        series.append(spread(x - mean, used, 0).T)
+        x = x - mean
+        # The voxels are no orthonormal basis, but they give the same inner products.
+        factor = Spectrum(x, namespace(x).ones_like(mean), used, x.shape[1], norm(x) ** 2)
+        if any(baselines(factor, cohort.coords["run"].values, timed=True)):
+            return None
+        series.append(spread(x, used, 0).T)
         means.append(to_host(mean))
     found = procrustes.solve(namespace(x).concat(series), sizes.tolist(), rows, k, prototype.n_iter)
     if found is None:

@@ -11,7 +11,15 @@ from dhyper.align.choice import check_penalty, choose, penalties
 from dhyper.align.summarised import Learned, Needs
 from dhyper.align.timed import TimedAligner
 from dhyper.engine.cohort import Cohort
-from dhyper.engine.group import Group, check_merge, exact_fits, lowest_rank, refine_whitened, solve_template
+from dhyper.engine.group import (
+    Group,
+    check_merge,
+    measure_ranks,
+    merges_exactly,
+    refine_whitened,
+    shared_rank,
+    solve_template,
+)
 from dhyper.engine.maps import Rule
 from dhyper.engine.tuning import MOST_COMPONENTS
 from dhyper.errors import InputError, check_choice, check_count
@@ -37,11 +45,12 @@ class RegularizedHyperalignment(TimedAligner):
         eps itself, for everyone. `ridge` is then not used.
     constraint : "template" or "subject"
         G'G = I, which has a closed solution; or R_i'(X_i'X_i + eps_i I)R_i = I with G the mean, which iterates.
-    solver : "auto", "exact" or "incremental"
-        "auto" is exact while a few time-by-time matrices fit a task.
+    solver : "auto", "exact", "incremental" or "randomized"
+        "auto" is exact up to 4,096 time points, whatever the workers. "incremental" merges subjects in less
+        memory. "randomized" also cuts each subject to `rank` directions, and needs the least.
     rank : int, optional
         How many of each subject's directions the incremental solver merges (default: 5 per component, and at
-        least 100). Also the rank of the randomized SVD that very long series need (default 500).
+        least 100). Also the rank of the randomized SVD (default 500).
 
     Attributes
     ----------
@@ -55,7 +64,7 @@ class RegularizedHyperalignment(TimedAligner):
         ridge: float | Literal["auto"] = "auto",
         epsilon: float | None = None,
         constraint: Literal["template", "subject"] = "template",
-        solver: Literal["auto", "exact", "incremental"] = "auto",
+        solver: Literal["auto", "exact", "incremental", "randomized"] = "auto",
         rank: int | None = None,
     ) -> None:
         self.n_components = n_components
@@ -73,36 +82,36 @@ class RegularizedHyperalignment(TimedAligner):
         check_count("n_components", self.n_components, "auto")
         check_penalty(self.ridge, self.epsilon)
         check_choice("constraint", self.constraint, "template", "subject")
-        check_choice("solver", self.solver, "auto", "exact", "incremental")
+        check_choice("solver", self.solver, "auto", "exact", "incremental", "randomized")
         k = None if self.n_components == "auto" else int(self.n_components)
         check_count("rank", self.rank, None, least=k or 1)
-        most = k or min(MOST_COMPONENTS, self.rank or MOST_COMPONENTS, int(cohort.n_voxels.min()))
-        n_times = cohort.has_time.shape[1]
-        check_merge(n_times, most, self.rank, exact=self._is_exact(n_times))
-        return Needs(k, most, self.rank, self.solver == "exact")
+        most = k or min(MOST_COMPONENTS, self.rank or MOST_COMPONENTS, shared_rank(cohort.n_voxels))
+        exact = self._is_exact(cohort.has_time.shape[1])
+        check_merge(cohort, most, self.rank, exact=exact, advice="Use solver='incremental' or 'randomized'. ")
+        return Needs(k, most, self.rank, self.solver == "exact", randomized=self.solver == "randomized")
 
     def _is_exact(self, n_times: int) -> bool:
-        return self.solver == "exact" or (self.solver == "auto" and exact_fits(n_times))
+        return self.solver == "exact" or (self.solver == "auto" and merges_exactly(n_times))
 
     def _lenses(self) -> Sequence[Lens | None]:
         return [None]
 
     def _learn(self, group: Group) -> Learned:
         given = None if self.n_components == "auto" else int(self.n_components)
+        exact = self._is_exact(group.run.size)
         lens, penalty, k, evidence = choose(
-            group, self._lenses(), penalties(self.ridge, self.epsilon), given, self.rank
+            group, self._lenses(), penalties(self.ridge, self.epsilon), given, self.rank, exact=exact
         )
         if lens:
             group = group.derive(lens.summary, step="Evaluating the kernel")
-            if (most := lowest_rank(group, k)) < (given or 0):
+            if (most := shared_rank(measure_ranks(group, k))) < (given or 0):
                 raise InputError(
-                    f"n_components is {given}, and a subject's kernel has numerical rank {most}. "
+                    f"n_components is {given}, and all subjects' kernels but one have at most rank {most}. "
                     "Ask for no more than that."
                 )
             k = most
             if "reliability" in evidence:
                 evidence["reliability"] = ("component", evidence["reliability"][1][:k])
-        exact = self._is_exact(group.run.size)
         template = solve_template(group, penalty, k, self.rank, exact=exact)
         if self.constraint == "subject":
             spectra = group.derive(methodcaller("spectrum"), step="Whitening subjects")

@@ -37,6 +37,7 @@ from dhyper.store.model import Model, joined, read_model, write_model
 _DIMS = ("subject", "time", "voxel")
 _TIME_FIELDS = ("time", "run", "run_name", "run_row", "t_r")
 _INSPECTED_RANK = 50
+_INSPECTED_ROWS = 2048  # longer series are sketched, so that a mere inspection needs no large workers
 _SMALLER = "Use a smaller radius. "
 
 
@@ -285,7 +286,7 @@ def _coords(cohort: Cohort, dims: tuple[str, ...]) -> dict[Any, Any]:
 
 def _routes(cohort: Cohort) -> list[Route]:
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the maps use no summary
-        return choose_routes(cohort, _INSPECTED_RANK, exact=False)
+        return choose_routes(cohort, _INSPECTED_RANK, exact=False, longest=_INSPECTED_ROWS)
 
 
 def _inspect(
@@ -293,7 +294,13 @@ def _inspect(
 ) -> np.ndarray | None:
     """One quick pass that finds stray values, lags and baselines before the long work."""
     shelf = decompose(cohort, routes, shelves)
-    return inspect(shelf, cohort.coords["run"].values, 1, timed=True, reference=signature)[1]
+    _, found, baselines = inspect(shelf, cohort.coords["run"].values, 1, timed=True, reference=signature)
+    if signature is None and baselines.dwarfing:
+        raise InputError(
+            "The runs differ in their baselines, which searchlights would align instead of the signal. "
+            "Ingest the study with standardize=True, and name every run."
+        )
+    return found
 
 
 def _part(reader: Reader, lights: Searchlights, maps: xr.Dataset) -> xr.Dataset:

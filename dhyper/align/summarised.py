@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
@@ -13,18 +14,19 @@ from dask.tokenize import tokenize
 
 from dhyper._version import __version__
 from dhyper.align.base import Aligner
-from dhyper.align.rows import seen_rows
 from dhyper.align.voxels import voxel_fields, with_part
 from dhyper.engine.cohort import Cohort, as_cohort
-from dhyper.engine.decompose import Route, choose_routes, decompose
-from dhyper.engine.group import Group
+from dhyper.engine.decompose import LONGEST_EXACT, Route, choose_routes, decompose
+from dhyper.engine.group import Group, measure_ranks, shared_rank
 from dhyper.engine.inspection import inspect
 from dhyper.engine.maps import Output, Rule, check_model_size, make_maps
 from dhyper.engine.shelf import Shelf, Shelves
 from dhyper.engine.survey import warn_frozen
-from dhyper.errors import InputError, RankError, listing
+from dhyper.errors import InputError, RankError, listing, warn
+from dhyper.guard.marks import seen_rows
 from dhyper.kernels.arrays import to_host
 from dhyper.kernels.summary import Fold
+from dhyper.kernels.timing import without_baselines
 from dhyper.store.draft import Draft, check_target
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
@@ -40,6 +42,12 @@ class Needs(NamedTuple):
     rank: int | None = None  # of a randomized decomposition
     exact: bool = False  # whether to refuse a randomized one
     linear: bool = True  # whether a subject's rank bounds the components
+    randomized: bool = False  # whether to take a randomized decomposition even of a short series
+
+    def routes(self, cohort: Cohort) -> list[Route]:
+        return choose_routes(
+            cohort, self.rank, exact=self.exact, longest=0 if self.randomized else LONGEST_EXACT
+        )
 
 
 class Learned(NamedTuple):
@@ -110,7 +118,7 @@ class SummarisedAligner(Aligner):
         if store is not None:
             check_target(store, "model", overwrite=overwrite)
         cohort, source, needs = self._admit(self._cohort(X, y))
-        routes = choose_routes(source.cohort, needs.rank, exact=needs.exact)
+        routes = needs.routes(source.cohort)
         with ExitStack() as stack:
             draft = None
             if store is not None:
@@ -118,10 +126,12 @@ class SummarisedAligner(Aligner):
                 draft = stack.enter_context(Draft(store, "model", overwrite=overwrite, resume_key=key))
             output = self._output(needs.components or needs.most_components)
             check_model_size(source.cohort, output, draft, "Pass store= to fit, or fewer components.")
+            seen = seen_rows(cohort)  # it refuses one person under two ids, so it comes before the long work
             shelves = stack.enter_context(Shelves(draft.scratch if draft else None))
             shelf = decompose(source.cohort, routes, shelves)
             group, signature = self._group(source.cohort, shelf, shelves, routes, needs)
             learned = self._learn(group)
+            _warn_of_low_ranks(group, needs, learned.n_components)
             settings = {
                 "estimator": type(self).__name__,
                 "parameters": self._stored_parameters(),
@@ -136,7 +146,7 @@ class SummarisedAligner(Aligner):
                 if name in cohort.coords
             }
             state = xr.Dataset(self._state(cohort, learned, signature) | table | dict(learned.arrays))
-            part = self._part(cohort, source, shelf, learned, draft)
+            part = self._part(cohort, source, shelf, learned, draft).assign(seen)
             model = self._completed(Model(json.loads(json.dumps(settings, default=_plain)), state, [part]))
             self._model = (read_model(write_model(draft, model)) if draft else model)._replace(
                 live=dict(source.live)
@@ -157,12 +167,14 @@ class SummarisedAligner(Aligner):
         needs = Needs(**model.settings["needs"])._replace(components=None, most_components=k)
         advice = "Add fewer at a time, and save the model in between."
         check_model_size(source.cohort, self._output(k), None, advice)
+        seen = seen_rows(cohort)
         with Shelves() as shelves:
-            routes = choose_routes(source.cohort, needs.rank, exact=needs.exact)
+            routes = needs.routes(source.cohort)
             shelf = decompose(source.cohort, routes, shelves)
-            self._group(source.cohort, shelf, shelves, routes, needs, signature)
+            group, _ = self._group(source.cohort, shelf, shelves, routes, needs, signature)
+            _warn_of_low_ranks(group, needs, k)
             part = self._part(cohort, source, shelf, Learned(template, k, model.settings["facts"]), None)
-        self._model = self._completed(with_part(model, part))._replace(
+        self._model = self._completed(with_part(model, part.assign(seen)))._replace(
             live={**(model.live or {}), **source.live}
         )
         return self
@@ -211,24 +223,40 @@ class SummarisedAligner(Aligner):
         needs: Needs,
         signature: np.ndarray | None = None,
     ) -> tuple[Group, np.ndarray | None]:
-        """Warn of faults in the summaries, and refuse too low a rank."""
+        """Warn of faults in the summaries, and refuse too low a rank.
+
+        A template over time is learned without the baselines of runs, so the maps take those to nothing shared.
+        """
         if not cohort.numbered:  # a study was checked when it was ingested
             for subject, ids in zip(
                 cohort.subjects, cohort.coords["row_id"].values * cohort.has_time, strict=True
             ):
                 warn_frozen(subject, ids)
         run, labels = cohort.coords["run"].values, cohort.coords["label"].values
-        ranks, signature = inspect(shelf, run, needs.most_components, timed=self._timed, reference=signature)
-        if needs.linear and needs.components and ranks.min() < needs.components:
-            subject = list(shelf.entries)[ranks.argmin()]
-            raise RankError(
-                f"n_components is {needs.components}, and the data of subject {subject!r} have numerical rank "
-                f"{ranks.min()}. Ask for no more than that; or standardize, if a few voxels drown the others.",
-                int(ranks.min()),
-            )
+        ranks, found, baselines = inspect(
+            shelf, run, needs.most_components, timed=self._timed, reference=signature
+        )
         order = sorted(range(len(routes)), key=cohort.subjects.__getitem__)
         widths = np.array([route.rank for route in routes])[order]
-        return Group(shelf, shelves, cohort.has_time[order], labels[order], run, widths, ranks), signature
+        group = Group(shelf, shelves, cohort.has_time[order], labels[order], run, widths, ranks)
+        if self._timed and signature is None and any(baselines):
+            if baselines.dwarfing and not needs.linear:
+                raise InputError(
+                    "A nonlinear kernel would align the baselines of runs. Standardize each run, as "
+                    "from_arrays(..., run=...) does."
+                )
+            group = group.derive(without_baselines, run, baselines.dwarfing, step="Removing baselines")
+            ranks = measure_ranks(group, needs.most_components)
+            group = replace(group, ranks=ranks)
+        if needs.linear and needs.components and (most := shared_rank(ranks)) < needs.components:
+            subject = list(shelf.entries)[(ranks == most).argmax()]
+            raise RankError(
+                f"n_components is {needs.components}, and no two subjects have so many directions: the data of "
+                f"subject {subject!r} have numerical rank {most}. Ask for no more than that; or standardize, if "
+                "a few voxels drown the others.",
+                most,
+            )
+        return group, found
 
     def _part(
         self, cohort: Cohort, source: Source, shelf: Shelf, learned: Learned, draft: Draft | None
@@ -240,9 +268,7 @@ class SummarisedAligner(Aligner):
         maps = make_maps(
             source.cohort, shelf, rules, learned.template, self._output(learned.n_components), draft
         )
-        return maps.assign(
-            voxel_fields(cohort, lazy=draft is not None) | seen_rows(cohort) | dict(source.arrays)
-        )
+        return maps.assign(voxel_fields(cohort, lazy=draft is not None) | dict(source.arrays))
 
 
 def predict(rule: Rule, fold: Fold, template: Any) -> np.ndarray:
@@ -253,13 +279,22 @@ def predict(rule: Rule, fold: Fold, template: Any) -> np.ndarray:
 def _check_size(cohort: Cohort, needs: Needs) -> None:
     limits = cohort.has_time.sum(axis=1) - 1
     limits = np.minimum(limits, cohort.n_voxels) if needs.linear else limits
-    if needs.components and needs.components > limits.min():
-        index = int(limits.argmin())
+    if needs.components and needs.components > (most := shared_rank(limits)):
+        index = int((limits == most).argmax())
         raise RankError(
-            f"n_components is {needs.components}, and the rank is at most {limits.min()}: subject "
+            f"n_components is {needs.components}, and the rank is at most {most}: subject "
             f"{cohort.subjects[index]!r} has {cohort.has_time[index].sum()} time points and "
             f"{cohort.n_voxels[index]} voxels to fit on.",
-            int(limits.min()),
+            most,
+        )
+
+
+def _warn_of_low_ranks(group: Group, needs: Needs, k: int) -> None:
+    low = np.array(group.subjects, object)[group.ranks < min(k, needs.most_components)]
+    if needs.linear and low.size:
+        warn(
+            f"Subject {listing(low)} has fewer voxels, time points or independent directions than the {k} "
+            "components. Its data fill only part of the shared space, so expect it to score lower."
         )
 
 

@@ -56,7 +56,7 @@ PARAMETERS = {
     ),
     "epsilon": (Positive(), "Absolute regularization, instead of --ridge."),
     "constraint": (click.Choice(["template", "subject"]), "What is kept orthonormal. [default: template]"),
-    "solver": (click.Choice(["auto", "exact", "incremental"]), "How subjects are merged. [default: auto]"),
+    "solver": (click.Choice(["auto", "exact", "incremental", "randomized"]), "How to solve. [default: auto]"),
     "rank": (Count(), "Directions kept of each subject, by the classical method or the incremental solver."),
     "kernel": (click.Choice(["rbf", "linear", "polynomial", "sigmoid"]), "The kernel. [default: rbf]"),
     "gamma": (NumberOrAuto(Positive()), "The kernel's scale. [default: auto]"),

@@ -37,8 +37,8 @@ def plan(
     The options mean what they do for `align`, and no worker is started. With OUT, its disk must have room for
     the model. A fit that would be refused as too large is refused here.
     """
-    from dhyper.cli.job import run_numbers
     from dhyper.cli.results import MODEL, check_folder
+    from dhyper.store.select import run_numbers
 
     if out:
         check_folder(out)

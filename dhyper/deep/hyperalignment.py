@@ -73,7 +73,7 @@ class DeepHyperalignment(RegularizedHyperalignment):
         ridge: float | Literal["auto"] = "auto",
         epsilon: float | None = None,
         constraint: Literal["template", "subject"] = "template",
-        solver: Literal["auto", "exact", "incremental"] = "auto",
+        solver: Literal["auto", "exact", "incremental", "randomized"] = "auto",
         rank: int | None = None,
     ) -> None:
         super().__init__(

@@ -16,7 +16,7 @@ from dhyper.engine.tuning import Split, split_group
 from dhyper.errors import InputError, listing, warn
 from dhyper.kernels import template as kernels
 from dhyper.kernels.arrays import namespace, spread, to_host
-from dhyper.kernels.reliability import information, reliability
+from dhyper.kernels.reliability import beyond_chance, information, reliability
 from dhyper.kernels.summary import Fold, Spectrum
 
 MOST_ROUNDS = 60
@@ -88,6 +88,7 @@ class Rounds:
         )
 
     def held_out_reliability(self, folds: Shelf, held: np.ndarray) -> np.ndarray:
+        """Each component's; all zero unless they are beyond chance, so that no round is kept for luck."""
         graph = Graph()
         template = graph.share(self.template)
         mapped = [
@@ -96,7 +97,8 @@ class Rounds:
             )
             for subject, network in zip(self._group.subjects, self._networks, strict=True)
         ]
-        return graph.compute([graph.add(reliability, mapped)], "Choosing the number of rounds")[0][0]
+        [(found, z)] = graph.compute([graph.add(reliability, mapped)], "Choosing the number of rounds")
+        return found * beyond_chance(z)
 
 
 def train(group: Group, recipe: Recipe, k: int, rank: int | None, n_rounds: int, *, exact: bool) -> Rounds:
@@ -119,7 +121,7 @@ def choose_rounds(
 ) -> Trial:
     """Train without the held-out rows, until those have stopped gaining."""
     rest, folds = split_group(group, split, None, coarse=False)
-    rounds = Rounds(rest, recipe, min(k, int(rest.ranks.min())), rank, exact=exact)
+    rounds = Rounds(rest, recipe, min(k, rest.rank), rank, exact=exact)
     # The plain form starts from the linear template, but cannot fall back on the linear maps.
     first = 0 if recipe.residual else 1
     found, best = [rounds.held_out_reliability(folds, split.held)], first

@@ -7,7 +7,7 @@ import numpy as np
 
 from dhyper.engine.graph import Graph
 from dhyper.engine.group import Group
-from dhyper.engine.tuning import sample
+from dhyper.engine.tuning import Gap, measure_gap, sample
 from dhyper.kernels import discriminant as kernels
 from dhyper.kernels.summary import Penalty
 
@@ -49,14 +49,25 @@ def held_out_cosines(
     group, codes = group.subset(chosen), codes[chosen]
     folds = _by_runs(group.run, codes, n_classes) or _by_trials(codes, n_classes)
     labelled = np.cumsum([(held & (codes != kernels.UNLABELLED)).sum() for held in folds]) / len(codes)
-    graph, results = Graph(), []
+    graph, results, gap = Graph(), [], measure_gap(group)
     for held in folds[: int(np.searchsorted(labelled, _ENOUGH_HELD_ROWS)) + 1]:
+        train = _training_rows(held, gap, codes, n_classes)
         trials = [
-            graph.add(kernels.trials, group.shelf.get(graph, subject), own, rows, n_classes, tuple(penalties))
-            for subject, own, rows in zip(group.subjects, codes, held, strict=True)
+            graph.add(kernels.trials, group.shelf.get(graph, subject), *own, n_classes, tuple(penalties))
+            for subject, *own in zip(group.subjects, codes, train, held, strict=True)
         ]
         results.append(graph.add(kernels.held_out_cosines, trials, k))
     return np.mean(graph.compute(results, "Choosing the ridge"), axis=0) if results else None
+
+
+def _training_rows(held: np.ndarray, gap: Gap, codes: np.ndarray, n_classes: int) -> np.ndarray:
+    """The rows beyond the gap. It is narrowed until every subject keeps a third of its other rows of each class."""
+    others = ~held[..., None] & (codes[..., None] == np.arange(n_classes))
+    for width in range(gap.width, 0, -1):
+        train = ~gap._replace(width=width).around(held)
+        if (3 * (others & train[..., None]).sum(axis=1) >= others.sum(axis=1)).all():
+            return train
+    return ~held
 
 
 def _by_runs(run: np.ndarray, codes: np.ndarray, n_classes: int) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dhyper.engine.cohort import Cohort, Slab
 from dhyper.engine.graph import Graph, call
-from dhyper.engine.memory import card_budget, check_task_memory, task_budget
+from dhyper.engine.memory import card_budget, check_task_memory
 from dhyper.engine.shelf import Shelf, Shelves, sum_up
 from dhyper.errors import InputError, listing, warn
 from dhyper.kernels.arrays import Array, like, namespace, to_host
@@ -16,6 +16,7 @@ from dhyper.kernels.summary import Gram, Spectrum, Summary, from_sketch, from_vo
 from dhyper.store.study import block_width
 
 SPAN_VOXELS = 65536  # so that a task reads several times what it returns
+LONGEST_EXACT = 4096  # time points; a task on them takes about 1 GB
 DEFAULT_SKETCH_RANK = 500
 _OVERSAMPLING = 20
 _SKETCH_PASSES = 3
@@ -49,27 +50,41 @@ class Route(NamedTuple):
         return _SKETCH_PASSES if self.name == "randomized" else 1
 
 
-def choose_routes(cohort: Cohort, rank: int | None, *, exact: bool) -> list[Route]:
-    """The exact route on the smaller side where a task can hold it, and otherwise the randomized one."""
-    budget, routes = task_budget(), []
+def choose_routes(
+    cohort: Cohort, rank: int | None, *, exact: bool, longest: int = LONGEST_EXACT
+) -> list[Route]:
+    """The exact route on the smaller side, or the randomized one if that costs more than `longest` time points do.
+
+    The data's shape decides, so that no result depends on the workers. Workers that are too small are refused.
+    """
+    routes = []
     for n, n_voxels in zip(cohort.has_time.sum(axis=1).tolist(), cohort.n_voxels.tolist(), strict=True):
         block = min(block_bytes(n), 3 * 4 * n * n_voxels)
         route = Route("gram", n, block + square_bytes(n), 4 * n * n)
         if n_voxels < n:
             route = Route("voxels", n_voxels, block + factor_bytes(n, n_voxels), 8 * n * n_voxels)
         sketched = rank or DEFAULT_SKETCH_RANK
-        if route.task_bytes > budget and not exact and sketched + _OVERSAMPLING < route.rank:
+        if (
+            route.task_bytes - block > square_bytes(longest)
+            and not exact
+            and sketched + _OVERSAMPLING < route.rank
+        ):
             route = Route(
                 "randomized", sketched, block + factor_bytes(n, sketched + _OVERSAMPLING), 8 * n * sketched
             )
         routes.append(route)
-    advice = "" if exact else "Pass a lower rank, or fit on fewer time points. "
+    rough = [s for s, route in zip(cohort.subjects, routes, strict=True) if route.name == "randomized"]
+    advice = (
+        "Pass a lower rank, or fit" if rough else "Use solver='randomized' if the method has a solver, or fit"
+    )
     job = f"Decomposing {cohort.has_time.sum(axis=1).max()} time points"
-    check_task_memory(max(route.task_bytes for route in routes), job, advice)
-    if rough := [s for s, route in zip(cohort.subjects, routes, strict=True) if route.name == "randomized"]:
+    check_task_memory(
+        max(route.task_bytes for route in routes), job, "" if exact else f"{advice} on fewer time points. "
+    )
+    if rough and longest:
         warn(
-            f"An exact decomposition does not fit the workers, so subject {listing(rough)} is cut to rank "
-            f"{sketched} by a randomized SVD. Raise rank, or give each worker more memory."
+            f"The series are too long to decompose exactly by default, so subject {listing(rough)} is cut to rank "
+            f"{sketched} by a randomized SVD. If the method has them, raise rank or use solver='exact'."
         )
     return routes
 

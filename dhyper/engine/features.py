@@ -14,7 +14,7 @@ from dhyper.engine.apply import Fitted, add_positions
 from dhyper.engine.blocks import Block, Stream, stream
 from dhyper.engine.cohort import Cohort, Slab
 from dhyper.engine.graph import Graph, call, inline_budget
-from dhyper.engine.memory import task_budget
+from dhyper.engine.memory import check_task_memory
 from dhyper.engine.survey import stray_error, survey
 from dhyper.errors import InputError
 from dhyper.kernels.arrays import double, floating, keep, namespace, spread, to_host
@@ -23,21 +23,27 @@ from dhyper.store.schema import PADDING
 RowFunction = Callable[[np.ndarray], Any]
 FEATURE_GRID = '{"kind": "features"}'
 
+SAMPLE_CELLS = 2**25  # the most that a transformer is fitted on, whatever the workers
 BLOCK_BYTES = 32 * 2**20
 KEPT_BYTES = 256 * 2**20  # features up to this size are computed once, and not for each pass
 
 
-def most_sampled(n_voxels: int) -> int:
-    """How many of a subject's rows a task can fit a transformer on."""
-    return max(task_budget() // (64 * n_voxels), 2)
+def n_sampled(cohort: Cohort, index: int, *, fitting: bool) -> int:
+    """How many of a subject's rows a transformer is fitted on; or, if none is `fitting`, a feature map is tried on."""
+    n_voxels = cohort.data[index].n_voxels
+    most = max(SAMPLE_CELLS // (1 if fitting else 16) // n_voxels, 2)
+    n = min(most, int(cohort.has_time[index].sum()))
+    if fitting:
+        advice = "Pass fitted transformers by subject. "
+        check_task_memory(32 * n * n_voxels, f"Fitting a transformer on {n} rows", advice)
+    return n
 
 
-def add_sample(graph: Graph, cohort: Cohort, index: int) -> Any:
+def add_sample(graph: Graph, cohort: Cohort, index: int, most: int) -> Any:
     """A task argument that arrives as a subject's rows, or an even sample if they are many.
 
     With them come the means of its columns, and which of those are no padding.
     """
-    most = most_sampled(cohort.data[index].n_voxels)
     return call(_sample, cohort.slab(graph, index), cohort.voxel_id[index].whole(graph), most)
 
 
@@ -138,7 +144,7 @@ def feature_cohort(cohort: Cohort, arrays: dict[str, da.Array], *, surveyed: boo
         if sum(array.nbytes for array in arrays.values()) <= KEPT_BYTES:
             scheduler = dask.local.get_sync if inline_budget.get() else None
             arrays = dict(zip(arrays, dask.persist(*arrays.values(), scheduler=scheduler), strict=True))
-        for index, (_, found) in enumerate(survey(arrays)):
+        for index, (_, found) in enumerate(survey(arrays, measured=False)):
             has_feature[index, : widths[index]] = found.has_voxel
             checksums.append(tokenize(found.mean, found.std))
     coords = cohort.coords.drop_dims("voxel").assign_coords(

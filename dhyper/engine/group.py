@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.task_spec import TaskRef
 
-from dhyper.engine.decompose import factor_bytes, square_bytes
+from dhyper.engine.cohort import Cohort
+from dhyper.engine.decompose import LONGEST_EXACT, factor_bytes, square_bytes
 from dhyper.engine.graph import Graph
-from dhyper.engine.memory import check_task_memory, task_budget
+from dhyper.engine.memory import check_task_memory
 from dhyper.engine.shelf import Shelf, Shelves
 from dhyper.errors import warn
 from dhyper.kernels import template as kernels
@@ -41,6 +42,10 @@ class Group:
         """Subjects per time point."""
         return self.has_time.sum(axis=0)
 
+    @property
+    def rank(self) -> int:
+        return shared_rank(self.ranks)
+
     def subset(self, chosen: np.ndarray) -> "Group":
         """The subjects at these rising positions."""
         arrays = {name: getattr(self, name)[chosen] for name in ("has_time", "labels", "widths", "ranks")}
@@ -50,19 +55,30 @@ class Group:
         return replace(self, shelf=self.shelves.derive(self.shelf, function, *args, step=step))
 
 
-def lowest_rank(group: Group, most: int) -> int:
-    """The lowest numerical rank of a summary, counted up to `most`."""
+def shared_rank(ranks: np.ndarray) -> int:
+    """How many components subjects of these ranks can share: two must have each. The others fill part of the space."""
+    return int(np.sort(ranks)[-2:][0])
+
+
+def is_small(ranks: np.ndarray) -> np.ndarray:
+    """Which subjects have under a quarter of the usual rank. At least two do not."""
+    return 4 * ranks < min(np.median(ranks), shared_rank(ranks))
+
+
+def measure_ranks(group: Group, most: int) -> np.ndarray:
+    """The summaries' numerical ranks, counted up to `most`."""
     graph = Graph()
     ranks = [graph.add(_rank, group.shelf.get(graph, subject), most) for subject in group.subjects]
-    return min(graph.compute(ranks, "Checking the subjects"))
+    return np.array(graph.compute(ranks, "Checking the subjects"))
 
 
 def _rank(summary: Any, most: int) -> int:
     return summary.rank(most)
 
 
-def exact_fits(n_times: int) -> bool:
-    return square_bytes(n_times) <= task_budget()
+def merges_exactly(n_times: int) -> bool:
+    """What "auto" does. It follows from the data alone, so that no result depends on the workers."""
+    return n_times <= LONGEST_EXACT
 
 
 def is_narrow(widths: np.ndarray, n_times: int) -> bool:
@@ -76,11 +92,12 @@ def merge_width(k: int, rank: int | None) -> tuple[int, int]:
     return rank, max(3 * k, rank)
 
 
-def check_merge(n_times: int, k: int, rank: int | None, *, exact: bool) -> None:
+def check_merge(cohort: Cohort, k: int, rank: int | None, *, exact: bool, advice: str = "") -> None:
+    n_times = cohort.has_time.shape[1]
     if exact:
-        check_task_memory(
-            square_bytes(n_times), f"The exact solver at {n_times} time points", "Use solver='auto'. "
-        )
+        narrow = is_narrow(cohort.n_voxels, n_times)
+        needed = factor_bytes(n_times, int(cohort.n_voxels.sum())) if narrow else square_bytes(n_times)
+        check_task_memory(needed, f"The exact solver at {n_times} time points", advice)
     else:
         needed = factor_bytes(n_times, min(2 * merge_width(k, rank)[1], n_times))
         check_task_memory(needed, "The incremental solver", "Pass a lower rank or n_components. ")

@@ -8,22 +8,21 @@ from dhyper.engine.graph import Graph, call
 from dhyper.engine.shelf import Shelf
 from dhyper.errors import listing, warn
 from dhyper.kernels.summary import Summary
-from dhyper.kernels.timing import baseline_share, lag, signature, trends
+from dhyper.kernels.timing import Baselines, Peak, baselines, lags, peaks, signature, trends
 
 _REFERENCE_SUBJECTS = 16
-_DWARFING_SHARE = 0.5
 
 
 class _Finding(NamedTuple):
     rank: int
-    baseline_share: float
-    lag: int
+    baselines: Baselines
+    peaks: list[tuple[Peak, Peak] | None]  # for each of `_stretches`
 
 
 def inspect(
     shelf: Shelf, run: np.ndarray, most_rank: int, *, timed: bool, reference: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Warn of faults. Gives each subject's rank up to `most_rank`, and the group's signature in time.
+) -> tuple[np.ndarray, np.ndarray | None, Baselines]:
+    """Warn of faults. Gives the ranks up to `most_rank`, the group's signature in time, and anyone's baselines.
 
     If rows are `timed`, each subject is compared with a `reference` signature, or else with the others.
     """
@@ -38,24 +37,47 @@ def inspect(
             graph.add(_inspect, shelf.get(graph, subject), runs, most_rank, own.get(subject), others)
         )
     *findings, reference = graph.compute([*results, common], "Checking the subjects")
-    if stepped := [
-        s for s, found in zip(subjects, findings, strict=True) if found.baseline_share > _DWARFING_SHARE
-    ]:
+    if stepped := [s for s, found in zip(subjects, findings, strict=True) if found.baselines.dwarfing]:
         warn(
-            f"In subject {listing(stepped)}, most of the variance is in the baselines of runs, which would be "
-            "aligned instead of the signal. Standardize each run, as from_arrays(..., run=...) does."
+            f"In subject {listing(stepped)}, most of the variance is in the baselines of runs, which say nothing "
+            "of alignment and stay in the mapped data. Standardize each run, as from_arrays(..., run=...) does."
         )
-    for subject, found in zip(subjects, findings, strict=True):
-        if found.lag:
-            warn(
-                f"Subject {subject!r} fits the others best at a lag of {found.lag:+d} rows: its data come "
-                f"{'later' if found.lag > 0 else 'earlier'} than theirs. Check where its scans start (start=)."
-            )
-    return np.array([found.rank for found in findings]), reference
+    if timed:
+        table = np.array([lags(list(own)) for own in zip(*(found.peaks for found in findings), strict=True)])
+        for subject, own_lags in zip(subjects, table.T, strict=True):
+            _warn_of_lag(subject, own_lags, np.unique(run))
+    anyone = Baselines(*np.any([found.baselines for found in findings], axis=0).tolist())
+    return np.array([found.rank for found in findings]), reference, anyone
+
+
+def _warn_of_lag(subject: str, shifts: np.ndarray, runs: np.ndarray) -> None:
+    """`shifts` has the lag over all rows, and then that in each run, if there are several."""
+    if not shifts.any():
+        return
+    whole, by_run = shifts[0], shifts[1:]
+    shift, where = whole, ""
+    if by_run.any() and (by_run != whole).any():
+        shift = by_run[np.abs(by_run).argmax()]
+        where = f" in run {listing(runs[by_run == shift])}"
+        if (rest := (by_run != 0) & (by_run != shift)).any():
+            where += f", and at another in run {listing(runs[rest])}"
+    warn(
+        f"Subject {subject!r} fits the others best at a lag of {shift:+d} rows{where}: its data come "
+        f"{'later' if shift > 0 else 'earlier'} than theirs. Check where its scans start (start=)."
+    )
+
+
+def _stretches(run: np.ndarray) -> list[np.ndarray]:
+    """Masks of all rows, and of each run if there are several: every scan can start late on its own."""
+    numbers = np.unique(run)
+    return [np.ones(run.size, bool), *(run == number for number in numbers if numbers.size > 1)]
 
 
 def _inspect(
     summary: Summary, run: np.ndarray, most_rank: int, own: np.ndarray | None, others: np.ndarray | None
 ) -> _Finding:
-    shift = 0 if others is None else lag(trends(summary) if own is None else own, others)
-    return _Finding(summary.rank(most_rank), baseline_share(summary, run, timed=others is not None), shift)
+    found = []
+    if others is not None:
+        own = trends(summary) if own is None else own
+        found = [peaks(own[rows], others[rows]) for rows in _stretches(run)]
+    return _Finding(summary.rank(most_rank), baselines(summary, run, timed=others is not None), found)

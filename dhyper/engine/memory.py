@@ -113,5 +113,7 @@ def _more_memory(needed: int) -> str:
     advice = "Give each worker more memory or fewer threads"
     if inline_budget.get():  # within a task, which knows only its own share
         return f"{advice}."
+    if not active_workers().number:
+        return "Use more memory, or fewer threads: dask.config.set(num_workers=1), or --workers 1."
     megabytes = -(-(needed + INTERPRETER_BYTES) // int(PAUSE * 10**7)) * 10
     return f"{advice}: this step takes a worker of {megabytes}MB with one thread."

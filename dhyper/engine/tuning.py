@@ -6,10 +6,12 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d
 
 from dhyper.engine.graph import Graph
-from dhyper.engine.group import Group, add_template, exact_fits
+from dhyper.engine.group import Group, add_template, is_small
 from dhyper.engine.shelf import Shelf
+from dhyper.kernels import timing
 from dhyper.kernels.arrays import single, spread, to_host
 from dhyper.kernels.lenses import Lens
 from dhyper.kernels.reliability import reliability
@@ -19,6 +21,8 @@ RIDGES = tuple(10.0**exponent for exponent in range(-3, 4))
 MOST_COMPONENTS = 100
 LEAST_HELD_ROWS = 20
 _MOST_SUBJECTS = 32
+_GAP_SUBJECTS = 8
+_LONGEST_GAP = 100
 
 
 class Split(NamedTuple):
@@ -27,21 +31,46 @@ class Split(NamedTuple):
     held: np.ndarray
 
 
-def sample(subjects: np.ndarray) -> np.ndarray:
+def sample(subjects: np.ndarray, most: int = _MOST_SUBJECTS) -> np.ndarray:
     """As many subjects as tuning needs, always the same ones."""
-    return np.sort(np.random.default_rng(0).permutation(subjects)[:_MOST_SUBJECTS])
+    return np.sort(np.random.default_rng(0).permutation(subjects)[:most])
+
+
+class Gap(NamedTuple):
+    """The rows to leave out on each side of held-out ones, so that fitted noise does not carry over to them."""
+
+    width: int
+    circular: bool  # whether the first row follows the last
+
+    def around(self, held: np.ndarray) -> np.ndarray:
+        """A mask whose last axis is time, with the gap added."""
+        return maximum_filter1d(held, 2 * self.width + 1, mode="wrap" if self.circular else "constant")
+
+
+def measure_gap(group: Group) -> Gap:
+    """From the autocorrelation of a few subjects. It is at most a quarter of the rows."""
+    graph, longest = Graph(), int(np.clip(np.count_nonzero(group.counts) // 4, 1, _LONGEST_GAP))
+    some = group.subset(sample(np.arange(len(group.subjects)), _GAP_SUBJECTS))
+    results = [graph.add(_memory, some.shelf.get(graph, subject), longest) for subject in some.subjects]
+    memories, circular = zip(*graph.compute(results, "Measuring the autocorrelation"), strict=True)
+    return Gap(timing.gap(np.array(memories)), bool(np.mean(circular) > 0.5))
+
+
+def _memory(summary: Summary, longest: int) -> tuple[np.ndarray, bool]:
+    return timing.memory(summary, longest), timing.is_circular(summary)
 
 
 def choose_split(group: Group, least: int = LEAST_HELD_ROWS) -> Split | None:
-    """Rows to hold out, and a seeded sample of the subjects that have enough on both sides of them."""
+    """Rows to hold out, and a seeded sample of the subjects that are not small and have enough on both sides."""
     used = group.counts > 0
-    splits = []
+    splits, gap = [], measure_gap(group)
     for held in _candidates(group.run, used):
-        enough = [(group.has_time & side).sum(axis=1) >= least for side in (held, ~held)]
-        able = np.flatnonzero(enough[0] & enough[1])
+        far = ~gap.around(held)
+        enough = [(group.has_time & side).sum(axis=1) >= least for side in (held, far)]
+        able = np.flatnonzero(enough[0] & enough[1] & ~is_small(group.ranks))
         chosen = sample(able)
         shared = group.has_time[chosen].sum(axis=0) > 1
-        train, held = shared & ~held, shared & held
+        train, held = shared & far, shared & held
         sides = [(group.has_time[chosen] & side).sum(axis=1) for side in (train, held)]
         chosen = chosen[np.minimum(*sides) >= least]
         if chosen.size > 1:
@@ -86,13 +115,20 @@ def _fold(summary: Summary, train: np.ndarray, held: np.ndarray, lens: Lens | No
 
 
 def held_out_reliability(
-    group: Group, split: Split, penalties: Sequence[Penalty], k: int, rank: int | None, lens: Lens | None
+    group: Group,
+    split: Split,
+    penalties: Sequence[Penalty],
+    k: int,
+    rank: int | None,
+    lens: Lens | None,
+    *,
+    exact: bool,
 ) -> np.ndarray:
-    """Reliabilities and their standard errors, as (2, penalty, component). There may be fewer than k."""
+    """The two rows of `reliability`, as (2, penalty, component). There may be fewer than k."""
     # From the grid's lowest ridge up, float32 is precise enough to rank the candidates, and twice as fast.
     coarse = all((penalty.ridge or 0) >= RIDGES[0] for penalty in penalties)
     train, folds = split_group(group, split, lens, coarse=coarse)
-    k, exact = min(k, int(train.ranks.min())), exact_fits(split.train.size)
+    k = min(k, train.rank)
     graph, results = Graph(), []
     for penalty in penalties:
         template = add_template(graph, train, penalty, k, rank, exact=exact)

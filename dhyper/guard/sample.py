@@ -34,13 +34,22 @@ def add_samples(graph: Graph, cohort: Cohort, wanted: dict[int, np.ndarray] | No
     samples = []
     for index, voxel_id, columns in _sampled(cohort, wanted):
         source = cohort.data[index]
-        numbers = np.unique(np.searchsorted(source.edges, columns[columns >= 0], "right") - 1).tolist()
+        numbers = _blocks_of(columns, source.edges)
         blocks = [block for n in numbers for block in source.blocks(graph, range(n, n + 1))]
         removed = [each[index].blocks(graph) for each in cohort.standardizing] or [[], []]
         samples.append(
             call(_read, blocks, *removed, graph.share((voxel_id, columns, cohort.has_time[index])))
         )
     return samples
+
+
+def sampled_blocks(cohort: Cohort) -> list[list[int]]:
+    """The numbers of the blocks that a fit reads for each subject's sample."""
+    return [_blocks_of(columns, cohort.data[index].edges) for index, _, columns in _sampled(cohort, None)]
+
+
+def _blocks_of(columns: np.ndarray, edges: list[int]) -> list[int]:
+    return np.unique(np.searchsorted(edges, columns[columns >= 0], "right") - 1).tolist()
 
 
 def narrowed(study: xr.Dataset) -> xr.Dataset:

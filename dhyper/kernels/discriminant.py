@@ -111,9 +111,14 @@ class Trial(NamedTuple):
 
 
 def trials(
-    summary: Summary, codes: np.ndarray, held: np.ndarray, n_classes: int, penalties: Sequence[Penalty]
+    summary: Summary,
+    codes: np.ndarray,
+    fitted: np.ndarray,
+    held: np.ndarray,
+    n_classes: int,
+    penalties: Sequence[Penalty],
 ) -> list[Trial]:
-    fold = summary.split(~held, held & (codes != UNLABELLED))
+    fold = summary.split(fitted, held & (codes != UNLABELLED))
     train, result = fold.train.spectrum(), []
     for penalty in penalties:
         solved, inner, origin = _solved(train, codes, n_classes, penalty)

@@ -81,9 +81,13 @@ def whitened_weights(summary: Summary, template: np.ndarray, penalty: Penalty) -
     """R = V (s^2 + eps)^-1/2 polar(Z'G), which is the ridge map times (G'ZZ'G)^-1/2."""
     target, offset = own_rows(template, summary)
     solved = summary.solve(target, penalty.of(summary))
-    return Weights(
-        solved @ power(_symmetric(target.T @ summary.times(solved)), -0.5), regression(target), offset
-    )
+    turn = power(_symmetric(target.T @ summary.times(solved)), -0.5) * _whitened_size(summary, template)
+    return Weights(solved @ turn, regression(target), offset)
+
+
+def _whitened_size(summary: Summary, template: np.ndarray) -> float:
+    """1, or less for a subject with under half of the rows: a unit norm over those would dwarf the others."""
+    return min(2 * int(summary.rows.sum()) / int(template.any(axis=1).sum()), 1) ** 0.5
 
 
 def whitened_fit(summary: Summary, template: np.ndarray, penalty: Penalty) -> np.ndarray:
@@ -91,7 +95,8 @@ def whitened_fit(summary: Summary, template: np.ndarray, penalty: Penalty) -> np
     spectrum = summary.spectrum()
     target, offset = own_rows(template, summary)
     smoothed = spectrum.filtered(target, spectrum.values / (spectrum.values + penalty.of(summary)))
-    return spread(to_host(smoothed @ power(_symmetric(target.T @ smoothed), -0.5)) + offset, summary.rows, 0)
+    turn = power(_symmetric(target.T @ smoothed), -0.5) * _whitened_size(summary, template)
+    return spread(to_host(smoothed @ turn) + offset, summary.rows, 0)
 
 
 def _symmetric(square: Array) -> Array:

@@ -14,8 +14,10 @@ from dhyper.engine.cohort import Cohort
 from dhyper.engine.graph import FAN_IN
 from dhyper.engine.memory import Workers, active_workers
 from dhyper.engine.shelf import Shelves
+from dhyper.guard.sample import N_VOXELS, sampled_blocks
 
 METADATA_BYTES = 2**16  # of a model's store: a few dozen arrays, and its settings
+_SAMPLE_BYTES, _SAMPLE_ROW_BYTES = 76_000, 80  # of the leak guard's arrays, for each subject
 
 
 class Step(NamedTuple):
@@ -96,3 +98,13 @@ class Reading:
         return np.array(
             [own[touched[tuple(e)]].sum() for own, e in zip(self.blocks, self._edges, strict=True)]
         )
+
+
+def with_guard(cost: Cost, cohort: Cohort, reading: Reading) -> Cost:
+    """An aligner's cost with the leak guard's, which reads a block or two of each subject and keeps a sample."""
+    n_subjects, n_times = cohort.has_time.shape
+    read = sum(own[blocks].sum() for own, blocks in zip(reading.blocks, sampled_blocks(cohort), strict=True))
+    block = 4 * n_times * int(np.diff(cohort.data[0].edges).max())
+    step = Step("Checking for leaks", block + 64 * n_times * N_VOXELS, n_subjects, bytes_read=round(read))
+    kept = n_subjects * (_SAMPLE_BYTES + _SAMPLE_ROW_BYTES * n_times)
+    return cost._replace(steps=[*cost.steps, step], model_bytes=cost.model_bytes + kept)

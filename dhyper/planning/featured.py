@@ -6,7 +6,6 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from distributed.system import MEMORY_LIMIT
 
 from dhyper.align import feature_maps
 from dhyper.align.summarised import Source
@@ -30,8 +29,7 @@ def _stand_in(feature_map: Any, cohort: Cohort) -> Source:
     index, (n_subjects, n_times) = int(cohort.n_voxels.argmax()), cohort.has_time.shape
     subject, inputs = cohort.subjects[index], fetch(cohort.coords["voxel_id"].data[index]) != PADDING
     own, unfitted = feature_maps.of_subject(feature_map, subject)
-    most = min(features.most_sampled(inputs.size), MEMORY_LIMIT // (256 * inputs.size)) if unfitted else 4
-    n_rows = max(min(most, int(cohort.has_time[index].sum())), 2)
+    n_rows = max(features.n_sampled(cohort, index, fitting=True) if unfitted else min(4, n_times), 2)
     rows = np.random.default_rng(0).uniform(0.1, 1, (n_rows, inputs.sum()))
     found = feature_maps.prepare(subject, own, unfitted, (rows, np.full(inputs.size, 0.5), inputs))
     lazy = da.empty((n_times, found.n_features), chunks=(-1, block_width(n_times, found.n_features)))
@@ -45,7 +43,7 @@ def with_features(steps: list[Step], cohort: Cohort, made: Cohort, reads: np.nda
     """Features are made of whole rows, so a subject's voxels and its features wait between tasks."""
     (n_subjects, n_times), n_voxels = cohort.has_time.shape, cohort.coords.sizes["voxel"]
     voxels, own = 4 * n_times * n_voxels, 8 * n_times * made.coords.sizes["voxel"]
-    sample = 8 * n_voxels * min(features.most_sampled(n_voxels), n_times)
+    sample = 8 * min(features.SAMPLE_CELLS, n_voxels * n_times)
     making = 5 * min(features.BLOCK_BYTES, max(2 * voxels, own))
     total, kept = round(reads.sum()), n_subjects * own <= features.KEPT_BYTES
     held = 2 * voxels + 2 * own + n_subjects * own * kept

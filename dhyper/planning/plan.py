@@ -18,7 +18,7 @@ from dhyper.ensemble.multi_region import MultiRegionEnsemble
 from dhyper.errors import InputError, check_count
 from dhyper.features.glm import GLM
 from dhyper.planning import analysis, spatial
-from dhyper.planning.costs import Cost, Reading, stored_bytes
+from dhyper.planning.costs import Cost, Reading, stored_bytes, with_guard
 from dhyper.planning.whole import SCIENCE_BYTES, whole_brain
 from dhyper.store.draft import Draft
 from dhyper.store.location import StoreLike
@@ -181,5 +181,7 @@ def _cost(estimator: Any, study: Any, y: Any, region: Any, draft: Draft | None) 
     if isinstance(estimator, GLM):
         return analysis.glm(estimator, study, y, cohort, reading, draft)
     if kind:
-        return _SPATIAL[kind](estimator, cohort, reading, draft)
-    return whole_brain(estimator, cohort, reading.of(), draft)
+        cost = _SPATIAL[kind](estimator, cohort, reading, draft)
+    else:
+        cost = whole_brain(estimator, cohort, reading.of(), draft)
+    return with_guard(cost, cohort, reading)

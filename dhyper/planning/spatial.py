@@ -15,6 +15,7 @@ from dhyper.engine import batching, searchlight_fit
 from dhyper.engine.blocks import fetch
 from dhyper.engine.cohort import Cohort
 from dhyper.engine.decompose import SPAN_VOXELS, block_bytes
+from dhyper.engine.group import shared_rank
 from dhyper.engine.memory import active_workers, task_needs
 from dhyper.engine.packs import KINDS, PAGE
 from dhyper.engine.tiles import Reader, even_edges
@@ -73,8 +74,9 @@ def _one_region(prototype: Any, cohort: Cohort, columns: np.ndarray) -> Cost | N
         return None
     own, aligner = batching.streamed_region(cohort, subjects, columns), clone(prototype)
     if isinstance(asked := getattr(aligner, "n_components", None), int | np.integer):
-        rows = (own.has_time & (own.has_time.sum(axis=0) > 1)).sum(axis=1).min()
-        aligner.set_params(n_components=max(int(min(asked, own.n_voxels.min(), rows - 1)), 1))
+        rows = (own.has_time & (own.has_time.sum(axis=0) > 1)).sum(axis=1)
+        most = shared_rank(np.minimum(own.n_voxels, rows - 1))
+        aligner.set_params(n_components=max(min(int(asked), most), 1))
     with held_warnings():
         return whole_brain(aligner, own, np.zeros(subjects.sum()), None)
 

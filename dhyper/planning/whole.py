@@ -9,8 +9,7 @@ from dhyper.align.orthogonal import ProcrustesHyperalignment
 from dhyper.align.summarised import Needs, SummarisedAligner
 from dhyper.deep.hyperalignment import DeepHyperalignment
 from dhyper.engine.cohort import Cohort
-from dhyper.engine.decompose import SPAN_VOXELS, Route, block_bytes, choose_routes, factor_bytes, square_bytes
-from dhyper.engine.group import is_narrow
+from dhyper.engine.decompose import SPAN_VOXELS, Route, block_bytes, factor_bytes, square_bytes
 from dhyper.engine.maps import GATHER_BYTES, Output, check_model_size
 from dhyper.engine.memory import active_workers, task_needs
 from dhyper.engine.pieces import pieces_of
@@ -29,7 +28,7 @@ def whole_brain(estimator: SummarisedAligner, cohort: Cohort, reads: np.ndarray,
         estimator = without_reading(estimator)
     with task_needs() as checked:
         cohort, source, needs = estimator._admit(cohort)
-    routes = choose_routes(source.cohort, needs.rank, exact=needs.exact)
+    routes = needs.routes(source.cohort)
     output = estimator._output(needs.components or needs.most_components)
     check_model_size(source.cohort, output, draft, "Pass store= to fit, or fewer components.")
 
@@ -104,13 +103,7 @@ def _learning(
 ) -> Step:
     """`checked` has what the estimator has asked for its tasks. Any may also factorise one summary."""
     n_subjects, n_times = cohort.has_time.shape
-    widths = np.array([route.rank for route in routes])
     square = square_bytes(n_times) in checked
-    if square and is_narrow(widths, n_times) and not isinstance(estimator, KernelHyperalignment):
-        checked = [
-            factor_bytes(n_times, int(widths.sum())) if n == square_bytes(n_times) else n for n in checked
-        ]
-        square = False
     task = max(*checked, *map(_factorising_bytes, routes, cohort.has_time.sum(axis=1).tolist()))
     if square or isinstance(estimator, ProcrustesHyperalignment):
         part = 8 * n_times * (n_times if square else needs.most_components)
