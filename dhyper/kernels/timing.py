@@ -137,7 +137,7 @@ def lags(subjects: list[tuple[Peak, Peak] | None]) -> list[int]:
     costly = np.where(
         np.abs(rows) > 1, loss > np.maximum(1, 0.1 * height), loss > np.maximum(4, 0.4 * height)
     )
-    late = real & (outlier | costly)
+    late = np.logical_and(real, outlier | costly)
     # The steps place a peak more exactly, so they decide wherever noise has not drowned them.
     by_steps = real[:, 1] & (height[:, 1] > np.minimum(margin[:, 1], height[:, 0] / 2))
     return np.where(by_steps, rows[:, 1] * late[:, 1], rows[:, 0] * late[:, 0]).tolist()
