@@ -88,13 +88,13 @@ def peaks(own: np.ndarray, others: np.ndarray) -> tuple[Peak, Peak] | None:
 
 def _centred(series: np.ndarray) -> np.ndarray:
     """Absent rows are zero, and stay so."""
-    present = series.any(axis=1, keepdims=True)
+    present = (series != 0).any(axis=1)[:, None]
     return (series - series.sum(axis=0) / present.sum()) * present
 
 
 def _steps(series: np.ndarray) -> np.ndarray:
     """An orthonormal basis of the differences between neighbouring rows that are both present."""
-    present = series.any(axis=1, keepdims=True)
+    present = (series != 0).any(axis=1)[:, None]
     return left_singular(np.diff(series, axis=0) * (present[1:] & present[:-1]))[1]
 
 
@@ -137,7 +137,7 @@ def lags(subjects: list[tuple[Peak, Peak] | None]) -> list[int]:
     costly = np.where(
         np.abs(rows) > 1, loss > np.maximum(1, 0.1 * height), loss > np.maximum(4, 0.4 * height)
     )
-    late = np.logical_and(real, outlier | costly)
+    late = real & (outlier | costly)
     # The steps place a peak more exactly, so they decide wherever noise has not drowned them.
     by_steps = real[:, 1] & (height[:, 1] > np.minimum(margin[:, 1], height[:, 0] / 2))
     return np.where(by_steps, rows[:, 1] * late[:, 1], rows[:, 0] * late[:, 0]).tolist()
