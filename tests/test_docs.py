@@ -21,6 +21,7 @@ from dhyper.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SPHINX_BLOCKS = ("{eval-rst}", "{toctree}", "{include}")
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -75,7 +76,7 @@ def test_the_blocks_run(page, folder):
 @pages
 def test_commands_that_need_another_machine_name_what_exists(page):
     """A `text` block needs the network, a cluster, a card or minutes. Its scripts, targets and options are checked."""
-    assert {language for language, _ in blocks(page)} <= {"python", "sh", "text", "{eval-rst}", "{toctree}"}
+    assert {language for language, _ in blocks(page)} <= {"python", "sh", "text", *SPHINX_BLOCKS}
     text = "".join(code for language, code in blocks(page) if language == "text")
     for path in re.findall(r"\b(?:benchmarks|deploy|examples)/[\w./-]+", text):
         assert (ROOT / path).exists()

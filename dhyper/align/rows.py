@@ -10,9 +10,6 @@ from scipy.sparse.csgraph import connected_components
 from dhyper.engine.cohort import Cohort
 from dhyper.errors import InputError, listing
 from dhyper.guard.duplicates import check_distinct_scans
-from dhyper.guard.identity import scans_of as scans_of
-from dhyper.guard.identity import was_seen as was_seen
-from dhyper.guard.marks import seen_rows as seen_rows
 
 _LEAST_ROWS = 2
 

@@ -16,12 +16,10 @@ from dhyper.errors import InputError, check_choice, check_count, listing, warn
 from dhyper.evaluate.folds import Fold, by_cv, plan_folds
 from dhyper.evaluate.null import null_folds
 from dhyper.evaluate.scorers import Scorer, as_scorer
-from dhyper.evaluate.tables import DETAILS, SUMMARY, UNALIGNED, by_subject, summarise
+from dhyper.evaluate.tables import UNALIGNED, summarise
 from dhyper.evaluate.tally import Tally, regions_used, within
 from dhyper.store.location import Location
 from dhyper.store.schema import FIELDS
-
-__all__ = ["DETAILS", "SUMMARY", "UNALIGNED", "Comparison", "Tally", "by_subject", "compare", "summarise"]
 
 
 def compare(
