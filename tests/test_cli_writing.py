@@ -149,3 +149,11 @@ def test_the_advice_on_another_scale_can_be_followed(study, aligned, tmp_path):
     for command in transform, export:
         assert "--no-check-scale" in call(*command).stderr
         assert call(*command, "--no-check-scale").exit_code == 0
+
+
+def test_an_edited_table_is_left_alone(study, aligned, tmp_path):
+    out = shutil.copytree(aligned, tmp_path / "out")
+    table = pd.read_csv(out / "scores.tsv", sep="\t").assign(age=30)
+    table.to_csv(out / "scores.tsv", sep="\t", index=False)
+    assert "was edited" in align(study, out, "--overwrite").stderr
+    assert "age" in pd.read_csv(out / "scores.tsv", sep="\t")

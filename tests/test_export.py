@@ -65,7 +65,7 @@ def test_what_a_model_gives(study):
     maps = dhyper.to_image(model.maps_, model, subject="b").get_fdata()
     centred = DATA["b"] - DATA["b"].mean(axis=-1, keepdims=True)
     np.testing.assert_allclose(np.einsum("ijkt,ijkc->tc", centred, maps), shared, atol=1e-3)
-    back = dhyper.to_image(model.inverse_transform(shared), study).get_fdata()
+    back = dhyper.to_image(model.inverse_transform(shared), study, allow_fitted=True).get_fdata()
     np.testing.assert_allclose(back.mean(axis=-1), DATA["b"].mean(axis=-1) * MASKS["b"], atol=1e-2)
 
 
@@ -85,3 +85,19 @@ def test_what_a_model_gives(study):
 def test_refusals(study, values, subject, message):
     with pytest.raises(dhyper.InputError, match=message):
         dhyper.to_image(values(study), study, subject=subject)
+
+
+def test_an_image_has_the_time_of_its_first_frame(study, tmp_path):
+    dhyper.to_image(study.isel(time=slice(3, None)), study, subject="a").to_filename(tmp_path / "a.nii")
+    again = dhyper.from_images({"a": [tmp_path / "a.nii"]}, tmp_path / "again.zarr")
+    np.testing.assert_allclose(again["frame_time"][0], 0.8 * np.arange(3, 30), rtol=1e-6)
+
+
+def test_fitted_rows_are_written_only_when_asked_for(study):
+    model = dhyper.RegularizedHyperalignment(n_components=2, ridge=1).fit(study.isel(time=slice(10)))
+    predicted = dhyper.project(study.sel(subject="a"), model, into="b")
+    with pytest.raises(dhyper.LeakError, match=r"10 of these rows.*allow_fitted=True"):
+        dhyper.to_image(predicted, model)
+    assert np.isfinite(dhyper.to_image(predicted, model, allow_fitted=True).dataobj).all()
+    later = dhyper.to_image(predicted[10:], model).get_fdata()
+    assert np.isnan(later).any(axis=(0, 1, 2)).tolist() == [True] * 12 + [False] * 8

@@ -105,7 +105,8 @@ def export(
             raise FileExistsError(f"{old[0]} exists. Use another path, or --overwrite to replace it.")
         with compute.running():
             values = _values(data, model, subject, options)
-            image = dhyper.to_image(values, brains, subject=options["into"] or subject, fill=fill)
+            owner = options["into"] or subject
+            image = dhyper.to_image(values, brains, subject=owner, fill=fill, allow_fitted=True)
         if form == "cifti":
             _check_cifti_ending(image, out)
         images = zip(files, image if form == "gifti" else [image], strict=True)

@@ -9,7 +9,6 @@ from typing import Any, Self
 import click
 import xarray as xr
 
-from dhyper.cli.tables import write_table as write_table
 from dhyper.engine.blocks import Block, fetch, streams
 from dhyper.engine.graph import Graph
 from dhyper.errors import InputError
@@ -36,7 +35,7 @@ SCORE_COLUMNS = [
 ]
 
 _KINDS = dict.fromkeys([RSA, GLM, MODEL, ENSEMBLE], "model") | {BETAS: "study", STUDY: "study", SHARED: KIND}
-# How a file is known as dhyper's. An ensemble's store holds the checksums of its files too, as some are images.
+# How a file is known as dhyper's, unless a store beside it holds its checksum.
 _STARTS = {
     TABLE: "\t".join(["subject", *SCORE_COLUMNS[:3]]),
     COMPARISON: "\t".join(["method", "metric", *SUMMARY[:2]]),
@@ -124,6 +123,7 @@ class Folder:
         self._signature = f"{_STARTS[REPORT]}<!-- {command} -->".encode()
         self._names, self._overwrite, self._no_report = names, overwrite, no_report
         self._only_report_left = False
+        self._keeps_checksums = next((name for name in names if _KINDS.get(name) == "model"), None)
         check_folder(path)
         if not self.staging.exists():  # else results may be on the move, and are checked under the lock
             self._old_files()
@@ -181,7 +181,7 @@ class Folder:
     def _check_replaceable(self, file: Location) -> None:
         if not self._is_dhypers(file):
             raise FileExistsError(
-                f"{file} is not dhyper's, so it is left alone. Move it, or use another folder."
+                f"{file} is not dhyper's, or was edited, so it is left alone. Move it, or use another folder."
             )
         if file.name == REPORT and not _starts_with(file, self._signature):
             raise FileExistsError(f"{file} is another command's. Use another folder, or --no-report.")
@@ -189,21 +189,21 @@ class Folder:
             raise FileExistsError(f"{file} exists. Use another folder, or --overwrite to replace it.")
 
     def _is_dhypers(self, file: Location) -> bool:
-        if ENSEMBLE in self._names and file.name != REPORT:
-            if (record := (self.path / ENSEMBLE).record()) is None:
-                return False
-            if "checksums" in record:  # format 1 has none
+        if self._keeps_checksums and file.name != REPORT:
+            record = (self.path / self._keeps_checksums).record()
+            if record and "checksums" in record:  # format 1 has none
                 return bool(record["checksums"].get(file.name) == _checksum(file))
+            if record is None and self._keeps_checksums == ENSEMBLE:  # whose tables start as any might
+                return False
         return file.name in _STARTS and _starts_with(file, _STARTS[file.name].encode())
 
     def _publish(self) -> None:
         staged = self.staging.entries()  # some results are made only for some input
         stores = [name for name in self._names if name in staged and name in _KINDS]
         files = [name for name in self._names if name in staged and name not in _KINDS]
-        if ENSEMBLE in stores:
-            add_to_record(
-                self.staging / ENSEMBLE, checksums={name: _checksum(self.staging / name) for name in files}
-            )
+        if self._keeps_checksums in stores:
+            checksums = {name: _checksum(self.staging / name) for name in files}
+            add_to_record(self.staging / str(self._keeps_checksums), checksums=checksums)
         files += [f"{name}/{file}" for name in stores for file in store_files(self.staging / name)]
         self._staging.replace(self._old_files(), files, self._call)
 

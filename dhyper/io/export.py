@@ -14,7 +14,7 @@ from nibabel.gifti import GiftiDataArray, GiftiMetaData
 from nibabel.spatialimages import HeaderDataError
 
 from dhyper.engine.memory import client_budget
-from dhyper.errors import InputError, TooLargeError, listing, warn
+from dhyper.errors import InputError, LeakError, TooLargeError, listing, warn
 from dhyper.io.places import Placed, image_format, place
 from dhyper.kernels.arrays import to_host
 from dhyper.store.geometry import HEMISPHERES, brain_models
@@ -22,7 +22,9 @@ from dhyper.store.geometry import HEMISPHERES, brain_models
 _ALIGNED = 2  # NIfTI's code for a space that is not named
 
 
-def to_image(values: Any, study: Any, *, subject: Any = None, fill: float = 0.0) -> Any:
+def to_image(
+    values: Any, study: Any, *, subject: Any = None, fill: float = 0.0, allow_fitted: bool = False
+) -> Any:
     """A map or a series as a nibabel image: NIfTI, CIFTI or a (left, right) pair of GIFTI, as was ingested.
 
     values
@@ -34,11 +36,26 @@ def to_image(values: Any, study: Any, *, subject: Any = None, fill: float = 0.0)
         Whose values and brain. It is not needed if the values are of one subject, or fit all alike.
     fill
         What stands outside the mask and in absent voxels. Absent rows stay NaN.
+    allow_fitted
+        Write rows that came through a model which was fitted on them, instead of raising LeakError. Without
+        it, the frames next to such rows are NaN. An image has no marks, so other tools would score them.
     """
     if not isinstance(fill, Real):
         raise InputError(f"fill must be a number or NaN, not {fill!r}.")
     placed = place(values, study, subject)
+    if not allow_fitted:
+        placed = placed._replace(values=_without_fitted(placed.values))
     return {"nifti": _nifti, "cifti": _cifti, "gifti": _gifti}[image_format(placed.geometry)](placed, fill)
+
+
+def _without_fitted(values: xr.DataArray) -> xr.DataArray:
+    if "fitted" in values.coords and values["fitted"].any():
+        raise LeakError(
+            f"The model was fitted on {int(values['fitted'].sum())} of these rows, and on those even noise agrees "
+            "between subjects. Write rows that were held out, or pass allow_fitted=True."
+        )
+    near = "near_fitted" in values.coords and values["near_fitted"].any()
+    return values.where(~values["near_fitted"]) if near else values
 
 
 def _dense(placed: Placed, positions: np.ndarray, n_cells: int, fill: float) -> np.ndarray:
@@ -78,6 +95,15 @@ def _t_r(values: xr.DataArray) -> float | None:
     return None if np.isnan(steps[0]) else float(steps[0])
 
 
+def _first_time(values: xr.DataArray, t_r: float | None) -> float:
+    """The seconds on the events' clock at the first row, which may itself be absent."""
+    if "frame_time" not in values.coords or not t_r:
+        return 0.0
+    seconds = values["frame_time"].values.ravel()
+    first = int(np.isfinite(seconds).argmax())
+    return float(np.nan_to_num(seconds[first] - first * t_r))
+
+
 def _map_names(values: xr.DataArray) -> list[str]:
     if values.ndim == 1:
         return [str(values.name or "map")]
@@ -100,6 +126,7 @@ def _nifti(placed: Placed, fill: float) -> Any:
     t_r = _t_r(placed.values)
     image.header.set_xyzt_units("mm", "sec" if t_r else None)
     image.header["pixdim"][4] = t_r or 1
+    image.header["toffset"] = _first_time(placed.values, t_r)
     return image
 
 
@@ -128,7 +155,11 @@ def _cifti(placed: Placed, fill: float) -> Any:
             "Some of these voxels are not in this subject's CIFTI files. Give their own subject."
         )
     data, t_r = _dense(placed, row_of[placed.voxel_id], ids.size, fill), _t_r(placed.values)
-    maps = SeriesAxis(0, t_r, len(data), "second") if t_r else ScalarAxis(_map_names(placed.values))
+    maps = (
+        SeriesAxis(_first_time(placed.values, t_r), t_r, len(data), "second")
+        if t_r
+        else ScalarAxis(_map_names(placed.values))
+    )
     image = nib.Cifti2Image(data, (maps, brain))
     intent = "ConnDenseSeries" if t_r else "ConnDenseScalar"
     image.nifti_header.set_intent(intent, name=intent)

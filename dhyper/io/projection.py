@@ -25,7 +25,14 @@ class _Grid(NamedTuple):
 
 
 def project(
-    values: Any, model: Any, *, into: Any, subject: Any = None, min_coverage: float = 0.9
+    values: Any,
+    model: Any,
+    *,
+    into: Any,
+    subject: Any = None,
+    min_coverage: float = 0.9,
+    check_scale: bool = True,
+    check_people: bool = True,
 ) -> xr.DataArray:
     """Carry one subject's values through the shared space, into the voxels of the subject `into`.
 
@@ -35,6 +42,8 @@ def project(
         `voxel` and at most one more dimension, or an array in the model's columns.
     subject
         Whose values these are, unless they say so.
+    min_coverage, check_scale, check_people
+        As in `transform`. The two checks apply to rows of a study.
 
     The result is ready for `to_image(result, model)`.
     """
@@ -51,8 +60,8 @@ def project(
     if unknown := [each for each in dict.fromkeys([subject, into]) if each not in model.subjects_]:
         raise InputError(f"The model has no subject {listing(unknown)}. It has {listing(model.subjects_)}.")
 
-    def carry(rows: xr.DataArray) -> xr.DataArray:
-        shared = model.transform(with_subject_axis(rows), min_coverage=min_coverage)
+    def carry(rows: xr.DataArray, **checks: bool) -> xr.DataArray:
+        shared = model.transform(with_subject_axis(rows), min_coverage=min_coverage, **checks)
         return model.inverse_transform(shared.assign_coords(subject=[into])).isel(subject=0)
 
     brain = brains.sel(subject=subject)
@@ -61,7 +70,7 @@ def project(
     if "voxel" not in values.dims:
         raise InputError("Only values over voxels can be projected. Give those over regions to to_image.")
     if "time" in values.dims and "has_time" in values.coords:
-        return carry(values)
+        return carry(values, check_scale=check_scale, check_people=check_people)
     return _maps(values, brain, subject, carry)
 
 
@@ -98,7 +107,9 @@ def _maps(values: xr.DataArray, brain: Any, subject: str, carry: Any) -> xr.Data
     probe = int(scale.argmax())
     rows = np.vstack([maps, -maps[probe] / 2, np.zeros(maps.shape[1])])
 
-    moved = carry(_as_rows(np.where(present, rows, np.nan), subject, coords))
+    moved = carry(
+        _as_rows(np.where(present, rows, np.nan), subject, coords), check_scale=False, check_people=False
+    )
     result = moved.values.astype(float)
     result = result[:-1] - result[-1]
     if np.nansum((2 * result[-1] + result[probe]) ** 2) > 1e-6 * np.nansum(result[probe] ** 2):

@@ -220,7 +220,7 @@ class Location:
             return None
         except (ValueError, AttributeError) as error:
             raise StoreError(
-                f"{metadata} is damaged ({error}). Restore the store or make it again."
+                f"{metadata} is damaged ({error}). Restore the store, or remove it and make it again."
             ) from None
 
     def record(self) -> dict[str, Any] | None:
