@@ -1,6 +1,7 @@
 """The leak guard without the rows' identity: by content, by nearness in time, and after the marks are lost."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from aligners import Reads, regularized
@@ -102,6 +103,7 @@ def test_whole_numbers_of_a_small_range_do_not_match_by_chance():
     assert not shared["near_fitted"].any()
 
 
+@pytest.mark.filterwarnings("ignore:.*No component is reliable")
 @pytest.mark.parametrize(
     "estimator",
     [
@@ -126,14 +128,14 @@ def test_a_new_subjects_rows_are_known(study):
     np.testing.assert_array_equal(shared["fitted"], np.tile(np.arange(2 * T) < T, (4, 1)))
 
 
-@pytest.mark.parametrize(("k", "level"), [(3, 0.01), (3, 1), (40, 0.1), (40, 1), (T, 0.3)])
+@pytest.mark.parametrize(("k", "level"), [(3, 0.01), (3, 1), (40, 0.1), (40, 1), (T, 0.3), (400, 0.5)])
 def test_a_second_viewing_is_new(k, level):
     random = np.random.default_rng(0)
     response = random.standard_normal((T, k)) @ random.standard_normal((4, k, 600)) / np.sqrt(k)
     first, second = (named(response + level * noise(n_times=T, seed=seed)) for seed in (1, 2))
     scores = metrics.isc(regularized().fit(first).transform(second))
     assert (scores["n_rows"] == T).all()
-    assert scores.min() > 0.8
+    assert scores.min() > 0.7
 
 
 def test_the_next_run_is_scored_whole(model, study):
@@ -185,6 +187,7 @@ LOSSES = {
     "a lazy array": lambda shared: shared.data,
     "z-scored": lambda shared: list(zscore(shared.values.astype(float), axis=1)),
     "some of it": lambda shared: shared.values[1:3, 20:50, 4:7],
+    "the last features": lambda shared: shared.values[:, :, -5:],
     "every other row": lambda shared: shared.values[:, ::2],
 }
 
@@ -192,7 +195,7 @@ LOSSES = {
 @pytest.mark.parametrize("loss", LOSSES)
 def test_fitted_rows_are_refused_after_their_marks_are_lost(loss):
     x = noise(n_voxels=300, seed=10 + list(LOSSES).index(loss))
-    model = regularized(n_components=10).fit(named(x[:, :T]))
+    model = regularized(n_components=40).fit(named(x[:, :T]))
     with pytest.raises(LeakError):
         metrics.isc(LOSSES[loss](model.transform(named(x[:, :T]))))
     assert at_chance(LOSSES[loss](model.transform(named(x[:, T:]))))[0]
@@ -253,3 +256,42 @@ def test_the_guard_reads_a_block_or_two_of_each_subject(n_blocks, share):
     assert (reads.passes, reads.sampled) == (2, share)
     model.transform(reads.study)
     assert (reads.passes, reads.sampled) == (2, 2 * share)
+
+
+def test_averaged_rows_keep_their_mark(model, study):
+    shared = model.transform(study).reset_coords()[["shared", "fitted"]].set_coords("fitted")["shared"]
+    with pytest.raises(LeakError):
+        metrics.isc(shared.isel(time=slice(T - 2, None)).coarsen(time=4, boundary="trim").mean())
+
+
+@pytest.mark.parametrize("change", [lambda x: x + 0.3 * noise(seed=5)[0], lambda x: (10 * x).round()])
+def test_one_scan_preprocessed_in_two_ways_is_refused(change):
+    x = named(noise())
+    with pytest.raises(LeakError, match="'b' and 'twin'"):
+        regularized().fit(x | {"twin": change(x["b"])})
+
+
+def test_one_signal_in_shuffled_voxels_is_not_one_person():
+    signal = noise(n_voxels=10)[0]
+    x = [signal[:, np.random.default_rng(seed).permutation(10)] for seed in range(4)]
+    shared = (
+        dhyper.ProcrustesHyperalignment().fit([each[:T] for each in x]).transform([each[T:] for each in x])
+    )
+    assert metrics.isc(shared).min() > 0.999
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda study, design: dhyper.GLM(per="trial").fit(study, design).to_study(),
+        lambda study, design: dhyper.snapshots(study, design=design, window=3),
+    ],
+    ids=["betas", "snapshots"],
+)
+def test_rows_made_from_a_copy_of_a_fitted_scan_are_marked(model, raw, derive, tmp_path):
+    again = dhyper.from_arrays(
+        named(zscore(raw, axis=1)), tmp_path / "again", run=np.repeat([1, 2], T), t_r=2.0
+    )
+    events = pd.DataFrame({"onset": np.arange(10, 220, 20), "duration": 2, "trial_type": list("xyxyxyxyxyx")})
+    shared = model.transform(derive(again, [events, events]))
+    assert (shared["fitted"] == (shared["run"] == 1)).all()

@@ -78,3 +78,14 @@ def test_contiguous_folds_of_a_film_lose_only_their_edges(public_data, tmp_path)
     study = dhyper.from_arrays(partly_cloudy(public_data), tmp_path / "study.zarr", t_r=0.8)
     model = dhyper.RegularizedHyperalignment(n_components=5, ridge=1).fit(study.isel(time=slice(180)))
     assert (dhyper.metrics.isc(model.transform(study.isel(time=slice(180, None))))["n_rows"] == 188).all()
+
+
+@pytest.mark.parametrize("length", [20, 40, 80, 240])
+def test_any_stretch_of_a_film_is_on_the_scale_of_its_fit(public_data, length):
+    for train, test in (SPLITS[name](public_data) for name in ("Sherlock, next run", "sitcom, next episode")):
+        model = dhyper.RegularizedHyperalignment(n_components=5, ridge=1).fit(
+            [zscore(x[:300]) for x in train]
+        )
+        whole = [zscore(x) for x in test]
+        for start in range(0, len(whole[0]) - length, max(length, 100)):
+            assert model.transform([x[start : start + length] for x in whole]).shape[1] == length

@@ -94,7 +94,10 @@ def _speaking_for(name: str, among: int, *, quiet: bool) -> Iterator[None]:
 
 def _separately(estimator: Any, split: Split, scratch: Location | None) -> xr.DataArray:
     estimator.fit(split.train, **({"store": scratch.url} if scratch else {}))
-    shared = estimator.transform(split.test)
+    checks = {"check_scale": False, "check_people": False}  # both sides are of one study
+    shared = estimator.transform(
+        split.test, **(checks if type(estimator).__module__.startswith("dhyper") else {})
+    )
     if not isinstance(shared, xr.DataArray) or not all(
         dim in shared.indexes and shared.indexes[dim].equals(split.test.indexes[dim])
         for dim in ("subject", "time")

@@ -104,7 +104,9 @@ class Panel:
         sizes = {"subject": len(self.subjects), "time": self.n_rows}
         if self.labelled is None or name not in self.labelled.coords:
             return np.full(tuple(sizes.values()), default)
-        return fetch(self.labelled[name].variable.set_dims(sizes).transpose(*sizes).data) == 1
+        share = fetch(self.labelled[name].variable.set_dims(sizes).transpose(*sizes).data)
+        # Where rows were averaged, a mark counts if any of them had it, and presence if all had.
+        return share == 1 if default else share > 0
 
     def _read(self, *, rows_known: bool) -> None:
         if len(self.spans) == 1:

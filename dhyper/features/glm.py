@@ -31,6 +31,7 @@ from dhyper.features.plans import (
     wanted_conditions,
 )
 from dhyper.features.runs import run_table, subject_runs
+from dhyper.guard.derived import scan_fingerprints
 from dhyper.guard.identity import scans_of
 from dhyper.kernels.regression import Noise
 from dhyper.store.draft import Draft
@@ -278,7 +279,7 @@ def _origins(cohort: Cohort, plans: list[list[Plan]], keys: list[Key]) -> dict[s
         np.full(shape, "", object),
         np.zeros(shape, bool),
     )
-    for index, own in enumerate(plans):
+    for index, (own, content) in enumerate(zip(plans, scan_fingerprints(cohort), strict=True)):
         units: dict[int, list[Plan]] = {}
         for plan in own:
             if plan.keys:
@@ -288,7 +289,8 @@ def _origins(cohort: Cohort, plans: list[list[Plan]], keys: list[Key]) -> dict[s
             regressors = [number[key] for plan in unit for key in plan.keys]
             if len(scans := scans_of(cohort, index, rows)):
                 first[index, regressors] = scans[0]
-                others[index, regressors] = " ".join(map(str, scans)) if len(scans) > 1 else ""
+                ids = [*scans, *(each for scan in scans for each in content.get(scan, []))]
+                others[index, regressors] = " ".join(map(str, ids)) if len(ids) > 1 else ""
             if "fitted" in cohort.coords:
                 fitted[index, regressors] = cohort.coords["fitted"].values[index, rows].any()
     found: dict[str, np.ndarray] = {"scan_id": first}

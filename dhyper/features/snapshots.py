@@ -20,11 +20,12 @@ from dhyper.features.design import Columns, Recipe, as_columns
 from dhyper.features.events import RESPONSE_SECONDS, parse_events
 from dhyper.features.plans import Key, check_conditions, in_order, wanted_conditions
 from dhyper.features.runs import Run, by_scan, run_table, subject_runs
+from dhyper.guard.derived import scan_fingerprints
 from dhyper.io.tables import MISSING
 from dhyper.kernels.quality import NO_ROW_ID
 from dhyper.store.draft import check_target
 from dhyper.store.location import StoreLike
-from dhyper.store.schema import NO_SCAN, WHOLE_SCAN
+from dhyper.store.schema import NO_SCAN, POOLED_SCANS, WHOLE_SCAN
 
 _HEIGHT, _PROMINENCE = 0.1, 0.05  # of a regressor's maximum; without them, round-off makes peaks
 _OF_VOXELS = ("subject", "data_set", "space_id", "geometry", "has_voxel", "voxel_id", "voxel_region")
@@ -111,6 +112,13 @@ def snapshots(
         if name in cohort.coords:
             each = [_of_rows(cohort, name, rows, False) for rows in np.moveaxis(windows, 2, 0)]
             marks[name] = np.any(each, axis=0)
+    if window > 1:
+        scans = _of_rows(cohort, "scan_id", windows[..., window // 2], NO_SCAN)
+        ids = [
+            [" ".join(map(str, content.get(scan, []))) for scan in own]
+            for own, content in zip(scans, scan_fingerprints(cohort), strict=True)
+        ]
+        marks[POOLED_SCANS] = np.array(ids, object)
     made_by = {"function": "snapshots", "parameters": rule._asdict()}
     return derived_study(_fields(study, cohort, keys, windows), marks, made_by, store, overwrite=overwrite)
 

@@ -9,7 +9,7 @@ from dhyper.guard import similarity
 from dhyper.guard.fingerprints import NONE, covered, fingerprints
 from dhyper.guard.sample import Sample
 
-_FINGERPRINTED = 6  # voxels
+FINGERPRINTED = 6  # voxels
 
 
 class Moments(NamedTuple):
@@ -65,7 +65,7 @@ def describe(sample: Sample, run: np.ndarray, frame: np.ndarray) -> Content:
     return Content(
         sample.voxel_id.astype(np.int32),
         similarity.autocorrelation_gap(z, run, frame),
-        fingerprints(sample.values[:, :_FINGERPRINTED]),
+        fingerprints(sample.values[:, :FINGERPRINTED]),
         axes,
         np.packbits(similarity.damped(z, axes) > 0, axis=1),
         *np.array(moments(sample, run)),
@@ -82,9 +82,13 @@ def recognise(
         z = similarity.standardized(sample.values, run)
         used = z.any(axis=0) & (content.std > 0)
         new.append(similarity.damped(z, content.axes)[:, used])
-        bits = np.unpackbits(content.signs, axis=1)
-        signs.append((bits[:, used] * np.float32(2) - 1) * bits.any(axis=1, keepdims=True))
+        signs.append(unpacked(content.signs)[:, used])
     return np.array(same), similarity.resembling(new, signs)
+
+
+def unpacked(signs: np.ndarray) -> np.ndarray:
+    """(time, voxel) as -1 and 1, and 0 in an absent row."""
+    return (np.unpackbits(signs, axis=1) * np.float32(2) - 1) * signs.any(axis=1, keepdims=True)
 
 
 def _same_rows(values: np.ndarray, fitted: np.ndarray) -> np.ndarray:

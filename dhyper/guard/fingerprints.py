@@ -4,6 +4,9 @@ A fingerprint is a hash of WINDOW consecutive values of one column, after they a
 and rounded. Another measurement of the same signal has other noise, and so has other fingerprints.
 """
 
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
 import numpy as np
 
 WINDOW = 8
@@ -45,12 +48,28 @@ def covered(starts: np.ndarray) -> np.ndarray:
     return rows
 
 
-def shared_stretches(subjects: list[np.ndarray]) -> list[tuple[int, int]]:
-    """The pairs of subjects that have a stretch of data in common, from their fingerprints."""
-    own = [np.unique(each[each != NONE]) for each in subjects]
-    hashes, owner = np.concatenate(own), np.repeat(np.arange(len(own)), list(map(len, own)))
+def shared_stretches(subjects: Sequence[np.ndarray], names: Sequence[np.ndarray]) -> list[tuple[int, int]]:
+    """The pairs of subjects that have a stretch of data in common, in half of their columns or more.
+
+    `subjects` are their fingerprints, and `names` a number for each column, such as its voxel id.
+    """
+    by_name: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
+    for index, (own, own_names) in enumerate(zip(subjects, names, strict=True)):
+        for column, name in zip(own.T, own_names.tolist(), strict=False):
+            if column.any():
+                by_name[name][index] = np.unique(column[column != NONE])
+    shared = Counter(pair for columns in by_name.values() for pair in _shared_in_column(columns))
+    n_columns = Counter(index for columns in by_name.values() for index in columns)
+    return sorted(pair for pair, n in shared.items() if 2 * n >= min(n_columns[each] for each in pair))
+
+
+def _shared_in_column(columns: dict[int, np.ndarray]) -> list[tuple[int, int]]:
+    """A few fingerprints may be the same by chance, so it takes a window's worth, and one in fifty."""
+    hashes = np.concatenate(list(columns.values()))
+    owner = np.repeat(list(columns), [own.size for own in columns.values()])
     order = np.argsort(hashes, kind="stable")
     twice = np.flatnonzero(np.diff(hashes[order]) == 0)
-    pairs, counts = np.unique([owner[order[twice]], owner[order[twice + 1]]], axis=1, return_counts=True)
-    least = np.maximum(np.bincount(owner, minlength=len(own))[pairs].min(axis=0) / 50, WINDOW)
-    return [(int(first), int(second)) for first, second in pairs.T[counts >= least]]
+    pairs = Counter(zip(owner[order[twice]].tolist(), owner[order[twice + 1]].tolist(), strict=True))
+    return [
+        pair for pair, n in pairs.items() if n >= max(WINDOW, min(columns[each].size for each in pair) / 50)
+    ]

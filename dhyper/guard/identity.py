@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 
+from dhyper.engine.blocks import fetch
 from dhyper.engine.cohort import Cohort
 from dhyper.kernels.quality import NO_ROW_ID
 from dhyper.store.schema import NO_SCAN, POOLED_SCANS, WHOLE_SCAN
@@ -44,9 +45,11 @@ def was_seen(cohort: Cohort, parts: Sequence[xr.Dataset]) -> np.ndarray:
     seen |= np.isin(scan, scans[known & (frames == WHOLE_SCAN)])
     seen |= (frame == WHOLE_SCAN) & np.isin(scan, scans[known])
     if POOLED_SCANS in cohort.coords:
-        pooled, used = cohort.coords[POOLED_SCANS].values, set(scans[known].tolist())
-        met = {text for text in set(pooled.ravel()) if used.intersection(map(int, text.split()))}
-        seen |= np.isin(pooled, np.array(list(met), object))
+        pooled = cohort.coords[POOLED_SCANS].values
+        ids_in = {text: set(map(int, text.split())) for text in set(pooled.ravel())}
+        wanted = np.array(list(set().union(*ids_in.values())), np.int64)
+        used = {each for own in (scans[known], *_fingerprints(parts)) for each in own[np.isin(own, wanted)]}
+        seen |= np.isin(pooled, np.array([text for text, own in ids_in.items() if own & used], object))
     return (seen | carried(cohort, "fitted")) & cohort.has_time
 
 
@@ -78,6 +81,10 @@ def frame_ids(scan: np.ndarray, frame: np.ndarray) -> np.ndarray:
 
 def _seen(parts: Sequence[xr.Dataset], name: str) -> np.ndarray:
     return np.concatenate([part[f"seen_{name}"].values.ravel() for part in parts])
+
+
+def _fingerprints(parts: Sequence[xr.Dataset]) -> list[np.ndarray]:
+    return [fetch(part["sample_fingerprints"].data) for part in parts if "sample_fingerprints" in part]
 
 
 def _seconds_per_frame(cohort: Cohort) -> np.ndarray:

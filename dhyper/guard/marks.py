@@ -12,8 +12,7 @@ from dhyper.engine.cohort import Cohort
 from dhyper.engine.graph import Graph, batches, call
 from dhyper.guard import mismatch
 from dhyper.guard.content import DIMS, Content, Moments, describe, moments, recognise
-from dhyper.guard.duplicates import check_distinct_scans, refuse_duplicates
-from dhyper.guard.fingerprints import shared_stretches
+from dhyper.guard.duplicates import check_distinct_contents, check_distinct_scans
 from dhyper.guard.identity import carried, near_in_time, scans_of, seen_ids, was_seen
 from dhyper.guard.sample import Sample, add_samples
 from dhyper.store.schema import NO_SCAN, WHOLE_SCAN
@@ -44,7 +43,7 @@ def seen_rows(cohort: Cohort) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
         for sample, frame in zip(add_samples(graph, cohort), frames, strict=True)
     ]
     contents = graph.compute(tasks, _STEP)
-    refuse_duplicates(cohort.subjects, shared_stretches([each.fingerprints for each in contents]))
+    check_distinct_contents(cohort.subjects, contents)
     arrays = {
         f"sample_{name}": (("subject", *DIMS[name]), np.array(values))
         for name, values in zip(Content._fields, zip(*contents, strict=True), strict=True)
@@ -78,8 +77,17 @@ def mark_rows(
     fitted &= cohort.has_time
     near = near_in_time(cohort, parts, fitted, gap)
     if (unexplained := similar & cohort.has_time & ~near).any():  # a fitted frame must lie close to each
-        near |= near_in_time(cohort, parts, unexplained, gap)
+        near |= near_in_time(cohort, parts, unexplained, gap) | _interleaved(cohort, unexplained)
     return Marks(fitted, (near | similar | carried(cohort, "near_fitted")) & cohort.has_time & ~fitted)
+
+
+def _interleaved(cohort: Cohort, similar: np.ndarray) -> np.ndarray:
+    """All rows of the runs that resemble fitted rows all over. The others there only just escaped notice."""
+    run, found = cohort.coords["run"].values, np.zeros_like(similar)
+    for rows in (run == number for number in np.unique(run)):
+        stretches = np.count_nonzero(np.diff(similar[:, rows].astype(int), prepend=0) == 1, axis=1)
+        found[:, rows] = (stretches >= max(5, rows.sum() / 25))[:, None]
+    return found
 
 
 def _data_sets(cohort: Cohort) -> list[str]:

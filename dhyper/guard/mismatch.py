@@ -51,12 +51,14 @@ def _scale_difference(each: Comparison) -> str | None:
         return typical
     if min(each.n_frames) < _LEAST_ROWS or not (varied := stds[1] > 0).any():
         return None
-    # Any stretch of standardized frames has a mean square near 1, though drift may leave it little variance.
+    if _was_standardized(each.fitted) and _was_standardized(each.given):
+        return None
+    if spread.max() > 10 * spread.min():
+        return typical
+    # Standardized frames have a mean square near 1. A short stretch of them may be far livelier than its run.
     sizes = np.median(np.hypot(means, stds), axis=1)
     standardized = (level < 0.5) & (np.abs(sizes - 1) < 0.2)
-    if standardized.sum() == 1 and sizes.max() > 1.6 * sizes.min() and sizes.max() > 1.6:
-        return typical
-    if spread.max() > 10 * spread.min():
+    if standardized.any() and sizes.max() > 1.6 + 80 / each.n_frames[sizes.argmax()]:
         return typical
     # The interquartile range of the log ratio, beside what sampling gives with this autocorrelation.
     uneven = np.ptp(np.quantile(np.log(stds[1, varied] / stds[0, varied]), [0.25, 0.75]))
@@ -64,6 +66,11 @@ def _scale_difference(each: Comparison) -> str | None:
     if standardized.any() and varied.sum() >= _LEAST_VOXELS and uneven > 0.3 + 2 * sampling:
         return "the voxels' deviations differ from the fitted ones, each by a factor of its own"
     return None
+
+
+def _was_standardized(side: Content | Moments) -> bool:
+    """Whether ingest is known to have standardized these data, and so to have taken out their mean image."""
+    return not np.array_equal(side.mean_image, side.mean, equal_nan=True)
 
 
 def check_people(subjects: Sequence[Comparison], others: Sequence[Sequence[Content]]) -> None:
@@ -97,21 +104,23 @@ def _same_mean_image(each: Comparison, others: Sequence[Content]) -> bool | None
     noise = np.median(np.array([each.fitted.image_noise, each.given.image_noise])[:, usable], axis=1)
     if (np.median(images[:, usable], axis=1) < 3 * noise).any():  # no raw intensities
         return None
-    design, n_others = np.ones((usable.size, 1)), 0
+    typical, n_others = np.zeros(usable.size), 0
     if others:
         theirs = np.array([_at(other, each.fitted.voxel_id) for other in others])
         counts = np.isfinite(theirs).sum(axis=0)
         if (usable & (counts > 0)).sum() >= _LEAST_VOXELS:
             usable &= counts > 0
-            design = np.column_stack([design, np.nansum(theirs, axis=0) / np.maximum(counts, 1)])
+            typical = np.nansum(theirs, axis=0) / np.maximum(counts, 1)
             n_others = int(np.median(counts[usable]))
-    own = images[:, usable].T
-    rest = own - design[usable] @ np.linalg.lstsq(design[usable], own)[0]
-    if (rest.std(axis=0) <= noise).any():  # nothing sets anyone apart
+    # Steps between nearby voxels, in which the scanner's smooth bias field of the day cancels.
+    order = np.flatnonzero(usable)[np.argsort(each.fitted.voxel_id[usable])]
+    own, common = np.diff(images[:, order]).T, np.diff(typical[order])[:, None]
+    rest = own - common @ np.linalg.lstsq(common, own)[0]
+    if (rest.std(axis=0) <= np.sqrt(2) * noise).any():  # nothing sets anyone apart
         return None
     # Two strangers correlate by up to 1 / (n + 1) through the error of the mean of n others.
     strangers = 1 / (n_others + 1) if n_others else 0.3
-    return bool(np.corrcoef(rest.T)[0, 1] > strangers + 0.25 * (1 - strangers))
+    return bool(np.corrcoef(rest.T)[0, 1] > strangers + 0.15 * (1 - strangers))
 
 
 def _at(other: Content, voxel_id: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from threading import Lock
 import dask.array as da
 import numpy as np
 import xarray as xr
+from numpy.lib.stride_tricks import sliding_window_view
 
 from dhyper.engine.graph import active_client
 from dhyper.guard.fingerprints import FINE, NONE, WINDOW, fingerprints
@@ -51,20 +52,35 @@ def _fingerprints(features: np.ndarray) -> np.ndarray:
 
 
 def _note(block: Array, marks: np.ndarray) -> Array:
+    """Note a (subject, time, feature) block. `marks` is (subject, time, mark)."""
     for index in np.flatnonzero(marks.any(axis=(1, 2))):
-        hashes = _fingerprints(first_features(block[int(index), ...]))
-        padded = np.pad(marks[index], ((0, WINDOW - 1), (0, 0)))
-        windows = np.lib.stride_tricks.sliding_window_view(padded, WINDOW, axis=0)
-        bits = np.repeat(np.packbits(windows, axis=-1).swapaxes(1, 2), hashes.shape[1], axis=1)
-        bits[:, -1] &= 1 << (WINDOW - 1)  # a row's own fingerprint says nothing of the rows after it
-        kept = (hashes != NONE) & bits.any(axis=-1)
-        with _lock:
-            key = digest(hashes)
-            _notes.pop(key, None)
-            _notes[key] = hashes[kept], bits[kept]
-            while sum(10 * len(each) for each, _ in _notes.values()) > _MOST_BYTES and len(_notes) > 1:
-                _notes.popitem(last=False)
+        x, bits = block[int(index), ...], _window_bits(marks[index])
+        first = _fingerprints(first_features(x))
+        of_row = bits & (1 << (WINDOW - 1))  # a row's own fingerprint says nothing of the rows after it
+        parts = [(first[:, :-1], bits), (first[:, -1:], of_row)]
+        # Of all other features, one window is enough to refuse a selection of them.
+        start = int(bits[:, 0].argmax())
+        window = to_host(floating(x[start : min(start + WINDOW, x.shape[0]), :]))
+        parts.append((fingerprints(window, FINE)[:1], bits[start : start + 1]))
+        hashes = np.concatenate([own.ravel() for own, _ in parts])
+        bits = np.concatenate([np.repeat(rows, own.shape[1], axis=0) for own, rows in parts])
+        kept = (hashes != NONE) & bits.any(axis=1)
+        _keep(digest(hashes), (hashes[kept], bits[kept]))
     return block
+
+
+def _window_bits(marks: np.ndarray) -> np.ndarray:
+    """(time, mark) bytes, whose bits from the highest down are the marks of the window that starts at each row."""
+    padded = np.pad(marks, ((0, WINDOW - 1), (0, 0)))
+    return np.packbits(sliding_window_view(padded, WINDOW, axis=0), axis=-1)[..., 0]
+
+
+def _keep(key: int, note: Note) -> None:
+    with _lock:
+        _notes[key] = note
+        _notes.move_to_end(key)
+        while len(_notes) > 1 and sum(each.nbytes for own in _notes.values() for each in own) > _MOST_BYTES:
+            _notes.popitem(last=False)
 
 
 def recall_marks(subjects: list[np.ndarray]) -> np.ndarray:

@@ -16,6 +16,8 @@ _SIGN_LOSS = (2 / np.pi) ** 0.5  # the correlation of a Gaussian with its sign
 _DEVIATIONS = 7  # by which a similarity must stand out from the others
 _LEAST_ALONE, _LEAST_TOGETHER = 0.8, 0.3  # the similarity that counts in one subject, and in their mean
 _LEAST_ROWS_ALONE = 50  # with fewer fitted rows, the damping cannot tell a repeated response from noise
+_MARGIN = 2.6  # enough for a second viewing whose response has more dimensions than there are rows
+_PEAK_ROWS = 10
 _TILE_ROWS = 512
 
 
@@ -90,13 +92,16 @@ def _thresholds(new: list[np.ndarray], signs: list[np.ndarray]) -> tuple[np.ndar
     """The similarity that neither chance nor a shared signal explains: for each subject, and for their mean."""
     rows, columns = (_most_present(each) for each in (new, signs))
     usual = np.array([own[rows] @ fitted[columns].T for own, fitted in zip(new, signs, strict=True)])
+    # Each row's best match and its neighbours are what is to be judged, so they set no threshold.
+    best = columns[usual.mean(axis=0).argmax(axis=1)]
+    usual[:, np.abs(columns - best[:, None]) <= min(_PEAK_ROWS, np.ptp(columns) // 6)] = 0
     own, pooled = np.array([_deviation(each) for each in usual]), _deviation(usual.mean(axis=0))
     # A signal that survives the damping makes all similarities agree between subjects, and not only the peaks.
-    # If it has the share s of the variance, that agreement is about s squared or more.
+    # If it has the share s of the variance, that agreement is of the order of s squared.
     n, agreement = len(usual), 0.0
     if n > 1 and own.any():
         agreement = max((n * pooled**2 / np.mean(own**2) - 1) / (n - 1), 0)
-    repeat = 2 * np.sqrt(agreement)
+    repeat = _MARGIN * np.sqrt(agreement)
     enough = np.array([each.any(axis=1).sum() >= _LEAST_ROWS_ALONE for each in signs])
     alone = np.where(enough, np.maximum(_DEVIATIONS * own, max(_LEAST_ALONE, repeat)), np.inf)
     return alone, max(_DEVIATIONS * pooled, _LEAST_TOGETHER, repeat) if n > 1 else np.inf

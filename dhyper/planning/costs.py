@@ -100,11 +100,11 @@ class Reading:
         )
 
 
-def with_guard(cost: Cost, cohort: Cohort, reading: Reading) -> Cost:
-    """An aligner's cost with the leak guard's, which reads a block or two of each subject and keeps a sample."""
+def with_guard(cost: Cost, cohort: Cohort, reading: Reading, *, keeps_sample: bool = True) -> Cost:
+    """A fit's cost with the leak guard's, which reads a block or two of each subject."""
     n_subjects, n_times = cohort.has_time.shape
     read = sum(own[blocks].sum() for own, blocks in zip(reading.blocks, sampled_blocks(cohort), strict=True))
     block = 4 * n_times * int(np.diff(cohort.data[0].edges).max())
     step = Step("Checking for leaks", block + 64 * n_times * N_VOXELS, n_subjects, bytes_read=round(read))
-    kept = n_subjects * (_SAMPLE_BYTES + _SAMPLE_ROW_BYTES * n_times)
+    kept = keeps_sample * n_subjects * (_SAMPLE_BYTES + _SAMPLE_ROW_BYTES * n_times)
     return cost._replace(steps=[*cost.steps, step], model_bytes=cost.model_bytes + kept)

@@ -179,7 +179,8 @@ def _cost(estimator: Any, study: Any, y: Any, region: Any, draft: Draft | None) 
     cohort = as_cohort(study) if isinstance(estimator, GLM) else estimator._cohort(study, y)
     reading = Reading(cohort, stored_bytes(study["bold"] if isinstance(study, xr.Dataset) else study))
     if isinstance(estimator, GLM):
-        return analysis.glm(estimator, study, y, cohort, reading, draft)
+        cost = analysis.glm(estimator, study, y, cohort, reading, draft)
+        return with_guard(cost, cohort, reading, keeps_sample=False)
     if kind:
         cost = _SPATIAL[kind](estimator, cohort, reading, draft)
     else:

@@ -11,7 +11,7 @@ VERSION_KEY = "dhyper_format"
 PADDING = -1  # the `voxel_id` of a column that a subject does not have
 NO_SCAN = 0  # the `scan_id` of a row that came from no scan
 WHOLE_SCAN = -1  # the `frame` of a row that is made from all of its scan, or from none
-POOLED_SCANS = "pooled_scans"  # of a row that is made from several scans: their ids, between spaces
+POOLED_SCANS = "pooled_scans"  # of a row made from whole scans: their ids and fingerprints, between spaces
 LOST_TEXT = "<dhyper: lost chunk>"
 # The fill value of floats that xarray saves. It omits a chunk that equals the fill value, and absent cells are NaN.
 LOST_FLOAT = float("inf")
