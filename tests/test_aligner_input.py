@@ -266,7 +266,6 @@ def test_refusals_come_before_any_data_is_read(study):
     assert reads.passes == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*Use one kind for both")
 def test_voxels_are_matched_by_id(data, study, model, expected):
     shuffled = study.isel(voxel=np.random.default_rng(0).permutation(80)).chunk(voxel=25)
     for other in (data, shuffled):
@@ -316,7 +315,6 @@ def test_inverse_goes_into_the_brain_that_is_named(study, model, expected):
         model.inverse_transform(expected.values)
 
 
-@pytest.mark.filterwarnings("ignore:.*Use one kind for both")
 def test_new_subjects_meet_the_template_by_run_and_row(data, study):
     model = regularized().fit(select(study, subjects=list("abc"), runs=[2, 3]))
     model.add_subjects(select(study, subjects="d", runs=[1, 2]))

@@ -38,7 +38,6 @@ def wide():
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["in memory", "stored"])
-@pytest.mark.filterwarnings("ignore:.*Use one kind for both")
 def test_many_blocks_and_tasks(wide, tmp_path, stored):
     spread, narrow = wide
     study = dhyper.from_arrays(spread, tmp_path / "study.zarr", standardize=False)
@@ -130,7 +129,6 @@ def test_a_problem_too_big_is_refused_unread(study, tmp_path):
         assert regularized().fit(reads.study, store=tmp_path / "model.zarr").maps_.chunks
 
 
-@pytest.mark.filterwarnings("ignore:.*Use one kind for both")
 def test_a_model_outlives_client_and_study(data, cluster, tmp_path, monkeypatch):
     study = dhyper.from_arrays(data, tmp_path / "study.zarr", standardize=False)
     monkeypatch.chdir(tmp_path)  # which the workers do not

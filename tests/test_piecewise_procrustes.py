@@ -65,8 +65,7 @@ def test_matches_the_dense_version(tmp_path):
         {s: x[TRAIN] for s, x in data.items()}
     )
     assert_close(model.transform(study), model.estimators_[1].transform(study))
-    with pytest.warns(dhyper.DataWarning, match="plain arrays"):
-        assert_matches_dense(model.estimators_[1], plain, {s: x[TEST] for s, x in data.items()})
+    assert_matches_dense(model.estimators_[1], plain, {s: x[TEST] for s, x in data.items()})
 
 
 def test_a_lag_is_still_noticed(tmp_path):

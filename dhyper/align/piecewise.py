@@ -26,7 +26,7 @@ from dhyper.engine.memory import client_budget
 from dhyper.engine.packs import KINDS, Book, Pack, unpack
 from dhyper.engine.shelf import Shelves
 from dhyper.errors import InputError, TooLargeError, held_warnings, listing, warn
-from dhyper.guard.marks import seen_rows
+from dhyper.guard.marks import CONTENT_ARRAYS, seen_rows
 from dhyper.store.draft import Draft, check_space, check_target
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
@@ -266,7 +266,8 @@ def _region_part(whole: xr.Dataset, region: int, record: dict[str, Any]) -> xr.D
         arrays = recentred(arrays, fetch(whole["mean"].data[:, columns]))
     dims, ids = arrays["voxel_id"]
     arrays["voxel_region"] = dims, np.full_like(ids, region)
-    return xr.Dataset(arrays | {name: whole[name].variable for name in COMMON})
+    common = [*COMMON, *(name for name in CONTENT_ARRAYS if name in whole)]
+    return xr.Dataset(arrays | {name: whole[name].variable for name in common})
 
 
 def with_regions(array: xr.DataArray, model: Model) -> xr.DataArray:

@@ -17,6 +17,8 @@ from dhyper.guard.identity import carried, near_in_time, scans_of, seen_ids, was
 from dhyper.guard.sample import Sample, add_samples
 from dhyper.store.schema import NO_SCAN, WHOLE_SCAN
 
+CONTENT_ARRAYS = ("data_set", *(f"sample_{name}" for name in Content._fields))  # format 1 has none
+
 _TOGETHER = 8  # subjects whose similarities are pooled, and whose mean images are compared
 _STEP = "Checking for leaks"
 
