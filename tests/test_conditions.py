@@ -101,3 +101,12 @@ def test_events_that_a_tree_holds_stop_the_glm_and_not_the_ingest(tmp_path):
         assert CliRunner().invoke(command, arguments).exit_code == 0
         stored = io.StringIO(dhyper.open_study(tree.store).events.values.item())
         assert pd.read_csv(stored, sep="\t")["trial_type"][1] == expected
+
+
+def test_every_spelling_of_a_number_is_one_label(tmp_path):
+    labels = [".5", "0.5", "5e-1", "+1", "1", "1e0", "-.5", -0.5, "-0.0", 0, "1e-05", 1e-5]
+    study = dhyper.from_arrays([rows(series(0))], tmp_path / "s", label=labels)
+    expected = ["0.5"] * 3 + ["1"] * 3 + ["-0.5"] * 2 + ["0"] * 2 + ["0.00001"] * 2
+    assert study.label.values[0].tolist() == expected
+    with pytest.raises(dhyper.InputError, match="two spellings"):
+        dhyper.from_arrays([rows(series(0))], tmp_path / "t", label=["0e1", "0e2"] * 6)

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -10,29 +11,39 @@ import pandas as pd
 
 from dhyper.errors import InputError
 
-_DECIMAL = re.compile(r"[-+]?\d+\.\d*")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d\d?)?")
 
 
 def label_text(label: Any) -> str:
-    """A label as text, without stray spaces, and so that 1, 1.0 and "1.00" are the same. Missing is empty."""
+    """A label as text, without stray spaces, and so that 1, 1.0, "+1" and "1e0" are the same. Missing is empty."""
     if pd.isna(label):
         return ""
     if isinstance(label, float | np.floating) and float(label).is_integer():
         return str(int(label))
     text = label.decode() if isinstance(label, bytes) else str(label)
     text = " ".join(unicodedata.normalize("NFC", text).split())
-    return text.rstrip("0").removesuffix(".") if _DECIMAL.fullmatch(text) else text
+    if not (number := _NUMBER.fullmatch(text)):
+        return text
+    digits = (f"{Decimal(text):f}" if number["exponent"] else text).lstrip("+-")
+    whole, _, fraction = digits.partition(".")
+    digits = f"{whole or 0}.{fraction.rstrip('0')}".removesuffix(".")
+    return f"-{digits}" if text.startswith("-") and digits.strip("0") else digits
 
 
 def label_texts(labels: Iterable[Any], where: str) -> list[str]:
-    """The labels of one table or subject. Side by side, "1.1" and "1.10" may be codes, so they are refused."""
+    """The labels of one table or subject.
+
+    Side by side, "1.1" and "1.10" may be two codes, and so may "0e1" and "0e2". They are refused.
+    """
     given = list(labels)
     texts = [label_text(label) for label in given]
-    fractions: dict[str, str] = {}
+    seen: dict[tuple[str, bool], str] = {}
     for label, text in zip(given, texts, strict=True):
-        spelled = label.strip() if isinstance(label, str) else None
-        if spelled and _DECIMAL.fullmatch(text) and fractions.setdefault(text, spelled) != spelled:
-            raise _two_spellings(fractions[text], where, spelled, where)
+        number = _NUMBER.fullmatch(label.strip()) if isinstance(label, str) else None
+        if number and (number["exponent"] or "." in text):
+            first = seen.setdefault((text, bool(number["exponent"])), number[0])
+            if first.lstrip("+-0") != number[0].lstrip("+-0"):
+                raise _two_spellings(first, where, number[0], where)
     return texts
 
 
