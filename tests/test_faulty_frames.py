@@ -3,6 +3,7 @@
 import dask.array as da
 import nibabel as nib
 import numpy as np
+import pandas as pd
 import pytest
 from image_files import AFFINE, SHAPE, save, zscore
 from scipy.io import loadmat
@@ -137,3 +138,66 @@ def test_public_data_lose_no_frame(public_data, tmp_path):
     assert dhyper.from_images(raw_runs, tmp_path / "haxby").has_time.all()
     film = {n: loadmat(public_data / f"sherlock/pmc_nn_sherlock_movie_s{n}.mat")["rdata"].T for n in (4, 7)}
     assert dhyper.from_arrays(film, tmp_path / "film", run=np.repeat([1, 2], [946, 1030])).has_time.all()
+
+
+@pytest.mark.parametrize("scale", [np.asarray, zscore, lambda x: x - x.mean(axis=0)])
+@pytest.mark.parametrize(("n_frames", "n_voxels"), [(40, 60), (10, 18), (1, 6)])
+def test_shared_blanks_give_noise_no_correlation(store, n_frames, n_voxels, scale):
+    rows = np.sort(np.random.default_rng(0).choice(N, n_frames, replace=False))
+    data = [raw(seed) for seed in range(3)]
+    for x in data:
+        x[rows, :n_voxels] = 0
+    with pytest.warns(DataWarning, match="check_frames=False"):
+        study = dhyper.from_arrays(list(map(scale, data)), store)
+    assert absent(study) == [rows.tolist()] * 3
+    assert abs(dhyper.metrics.isc(study).mean()) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("rows", "spoil"),
+    [
+        (list(range(0, N, 3)), lambda x: 30000 + np.arange(60)),
+        ([7, 30], lambda x: x * np.where(np.arange(60) < 12, 1.5, 1)),
+        ([7, 8, 9], lambda x: x * [[0.6], [0.2], [0.6]]),
+    ],
+    ids=["repeated padding", "spikes in a few slices", "a blank frame that was interpolated"],
+)
+def test_other_jumps(store, rows, spoil):
+    x = raw(0)
+    x[rows] = spoil(x[rows])
+    with pytest.warns(DataWarning, match="far outside"):
+        assert absent(dhyper.from_arrays([x], store)) == [rows]
+
+
+@pytest.mark.parametrize(("baseline", "noise"), [(100, 0), (0, 0), (100, 0.02)])
+@pytest.mark.parametrize(
+    ("betas", "onsets", "duration"), [(np.full(60, 5), [100, 301], 2), (np.linspace(4, 6, 60), [60, 200], 20)]
+)
+def test_simulated_responses_stay(tmp_path, store, betas, onsets, duration, baseline, noise):
+    events = pd.DataFrame({"onset": onsets, "duration": duration, "trial_type": "a"})
+    response = dhyper.design_matrix(events, 2.0 * np.arange(200)).sel(regressor="a").values
+    x = baseline + np.outer(betas, response) + np.random.default_rng(0).normal(0, noise, (60, 200))
+    file = save(tmp_path / "x.nii", x.reshape(*SHAPE, 200).astype(np.float32), t_r=2)
+    study = dhyper.from_images({"a": file}, store, events=events, standardize=False)
+    assert study.has_time.all()
+    np.testing.assert_allclose(dhyper.GLM().fit(study).betas_.squeeze(), betas, atol=0.01 + 10 * noise)
+
+
+@pytest.mark.parametrize("baseline", [0, 100])
+def test_rest_between_exact_patterns_stays(store, baseline):
+    patterns = np.vstack([np.zeros(40), np.random.default_rng(0).uniform(4, 6, (2, 40))])
+    assert dhyper.from_arrays([baseline + patterns[[0, 0, 1, 2] * 20]], store).has_time.all()
+
+
+def test_unchecked_frames_and_repeats_stay(tmp_path):
+    x = raw(0)
+    x[7] = 0
+    file = save(tmp_path / "x.nii", x.T.reshape(*SHAPE, N))
+    options = {"check_frames": False, "standardize": False}
+    for study in (
+        dhyper.from_arrays([np.vstack([x, x])], tmp_path / "a", run=np.repeat([1, 2], N), **options),
+        dhyper.from_images({"a": [file, file]}, tmp_path / "b", **options),
+    ):
+        np.testing.assert_array_equal(study.bold[0], np.vstack([x, x]))
+    with pytest.raises(dhyper.InputError, match="check_frames=False"):
+        dhyper.from_images({"a": [file, file]}, tmp_path / "c")

@@ -1,7 +1,9 @@
 """What a run's header, its sidecar and its tree say of it."""
 
+import ast
 import gzip
 import json
+import re
 import shutil
 
 import nibabel as nib
@@ -70,6 +72,8 @@ def test_the_headers_time_offset_holds_without_a_start_time(tmp_path, ingest, st
     image.header["toffset"] = offset
     image.to_filename(file := tmp_path / "x.nii")
     assert first_times(ingest(file)) == [0.97, 2.97]
+    with pytest.warns(DataWarning, match="at 0.97 s.*subtracted this offset"):
+        ingest(file, events=pd.DataFrame({"onset": [9], "duration": [1]}))
     (tmp_path / "x.json").write_text('{"StartTime": 0}')
     assert first_times(ingest(file)) == [0, 2]
 
@@ -135,3 +139,14 @@ def test_the_raw_data_set_names_a_tree_that_does_not_name_itself(tmp_path):
     tree.write("dataset_description.json", "{")
     tree.write("dataset_description.json", '{"Name": "Raiders"}', tree.raw)
     assert tree.ingest().data_set.item() == "name:raiders"
+
+
+@pytest.mark.parametrize("key", ["ses", "acq"])
+def test_the_advice_on_differing_entities_keeps_every_subject(tmp_path, key):
+    for n in range(11):
+        entity = f"_{key}-v{n}" if n else ""
+        save(tmp_path / f"sub-{n}/func/sub-{n}_task-x{entity}_bold.nii", series(n))
+    with pytest.raises(InputError, match="differ between subjects") as error:
+        dhyper.from_bids(tmp_path, tmp_path / "s", task="x")
+    filters = ast.literal_eval(re.search(r"filters=(\{.*?\})", str(error.value))[1])
+    assert dhyper.from_bids(tmp_path, tmp_path / "s", task="x", filters=filters).sizes["subject"] == 11

@@ -84,3 +84,36 @@ def test_a_table_that_does_not_fit_or_is_missing(add, ingest):
     table.unlink()
     with pytest.raises(InputError, match="not beside it"):
         ingest()
+
+
+def test_a_missing_table_that_no_sidecar_names(tmp_path, add, ingest):
+    def remove(pattern):
+        for file in (tmp_path / "xcp_d").rglob(pattern):
+            file.unlink()
+
+    add("a", [3])
+    add("b", [5, 6])
+    remove("*.json")
+    remove("sub-b*.tsv")
+    for options in ({}, {"start": 0}):
+        with pytest.raises(InputError, match=r"sub-b.* has 38 frames.*sub-a.* spans 40.*outliers"):
+            ingest(**options)
+    remove("*outliers.tsv")
+    (tmp_path / "xcp_d/dataset_description.json").write_text('{"GeneratedBy": [{"Name": "xcp_d"}]}')
+    with pytest.raises(InputError, match=r"has 39 frames.*motion.tsv spans 40"):
+        ingest(subjects="a")
+    remove("*motion.tsv")
+    with pytest.raises(InputError, match=r"sub-b.* has 38 frames.* spans 39"):
+        ingest()
+
+
+def test_a_link_finds_the_files_beside_its_target(tmp_path, add):
+    image, expected = add("a", [3, 9])
+    image.with_name(image.name.replace(".nii.gz", ".json")).write_text('{"StartTime": 0.5}')
+    image.symlink_to(image.rename(tmp_path / "annexed.nii.gz"))
+    (link := tmp_path / "a.nii.gz").symlink_to(image.relative_to(tmp_path))
+    study = dhyper.from_images({"a": link}, tmp_path / "s")
+    np.testing.assert_allclose(study.bold[0], expected, atol=1e-4)
+    assert study.frame_time[0, 0] == 0.5
+    (tmp_path / "a.json").write_text('{"StartTime": 1}')
+    assert dhyper.from_images({"a": link}, tmp_path / "t").frame_time[0, 0] == 1

@@ -80,6 +80,11 @@ def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[s
 @click.option(
     "--standardize/--no-standardize", default=True, help="Z-score voxels within runs. [default: yes]"
 )
+@click.option(
+    "--check-frames/--no-check-frames",
+    default=True,
+    help="Mark faulty frames absent, and refuse a repeated scan. [default: yes]",
+)
 @click.option("--scratch", type=Store(), help="A folder for a temporary copy. [default: inside STUDY]")
 @overwrite
 @compute_options

@@ -12,7 +12,7 @@ from dhyper.engine.blocks import Block, gather, stream
 from dhyper.engine.graph import Graph, batches
 from dhyper.errors import InputError, listing, warn, warn_some
 from dhyper.kernels.arrays import Array, floating, like, namespace, take, to_host
-from dhyper.kernels.frames import FAULTS, GOOD, LEAST_SAMPLED, evenly, frame_faults
+from dhyper.kernels.frames import FAULTS, GOOD, KEEP_FRAMES, LEAST_SAMPLED, evenly, frame_faults
 from dhyper.kernels.quality import Moments, digest, frozen_stretches, moments, row_ids, varies
 from dhyper.store.schema import NO_SCAN
 
@@ -93,7 +93,7 @@ def survey(
 ) -> Iterator[tuple[str, Survey]]:
     """Find each subject's absent rows and voxels. Refuses a stray NaN or infinity, and an empty subject.
 
-    If the rows are `measured`, and not features made from them, faulty frames are absent and warned of.
+    If the rows are `measured`, and not features or data to take as they are, faulty frames are absent and warned of.
     """
     notes = []
     for subjects in batches(list(arrays), 64):
@@ -130,7 +130,8 @@ def describe_faults(whose: str, faults: np.ndarray, unit: str) -> str:
         if code in faults
     ]
     return (
-        f"{whose} is {', and '.join(kinds)}. Such a frame is no usable measurement, so it is marked absent."
+        f"{whose} is {', and '.join(kinds)}. Such a frame is no usable measurement, so it is marked absent. "
+        f"To keep every frame, as of a simulation, {KEEP_FRAMES}."
     )
 
 

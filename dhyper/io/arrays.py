@@ -41,6 +41,7 @@ def from_arrays(
     region: Any = None,
     t_r: Any = None,
     standardize: bool = True,
+    check_frames: bool = True,
     overwrite: bool = False,
 ) -> xr.Dataset:
     """Write arrays as a study, and open it.
@@ -58,8 +59,11 @@ def from_arrays(
         Seconds per row, for all runs or for each.
     standardize
         Whether to z-score each voxel within each run.
+    check_frames
+        False keeps the frames that look faulty and the scans that repeat, as simulated data may need.
     """
     check_choice("standardize", standardize, True, False)
+    check_choice("check_frames", check_frames, True, False)
     arrays = plain_arrays(data)
     subjects, shapes = list(arrays), [array.shape for array in arrays.values()]
     timeline = _timeline(subjects, shapes[0], run, t_r)
@@ -79,8 +83,9 @@ def from_arrays(
 
     with _near(list(arrays.values())), draft:
         writer.check_writer_memory(*sizes[1:3])
-        usable = list(_survey(arrays, timeline, standardize))
-        check_distinct_scans(timeline.coordinates)
+        usable = list(_survey(arrays, timeline, standardize, check_frames))
+        if check_frames:
+            check_distinct_scans(timeline.coordinates)
         stored = declare_study(draft, *sizes)
         runs = tuple(map(writer.Run, timeline.runs))
         for group in batches(range(len(subjects)), 64):
@@ -98,7 +103,8 @@ def from_arrays(
         grids = [geometry.columns(n) for _, n in shapes]
         spaces = {"geometry": grids, "space_id": [geometry.space_id(grid) for grid in grids]}
         coordinates = timeline.coordinates | layout.coordinates(names) | spaces
-        return finish_study(draft, coordinates, {"function": "from_arrays", "standardize": standardize})
+        made_by = {"function": "from_arrays", "standardize": standardize, "check_frames": check_frames}
+        return finish_study(draft, coordinates, made_by)
 
 
 def _near(arrays: Sequence[Array]) -> AbstractContextManager[Any]:
@@ -170,10 +176,13 @@ def _regions(
     return [ids[id(values)] for values in given], dict(enumerate(names, 1))
 
 
-def _survey(arrays: Mapping[str, Array], timeline: Timeline, standardize: bool) -> Iterator[np.ndarray]:
+def _survey(
+    arrays: Mapping[str, Array], timeline: Timeline, standardize: bool, check_frames: bool
+) -> Iterator[np.ndarray]:
     """Fill the timeline, and give each subject's usable columns as bits."""
-    for index, (subject, found) in enumerate(survey(arrays, timeline.runs)):
-        warn_frozen(subject, found.row_id * found.has_time)
+    for index, (subject, found) in enumerate(survey(arrays, timeline.runs, measured=check_frames)):
+        if check_frames:
+            warn_frozen(subject, found.row_id * found.has_time)
         for number, rows in enumerate(timeline.runs):
             if standardize:
                 writer.check_standardizable(subject, timeline.names[number], found.has_time[rows].sum())

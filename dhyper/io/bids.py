@@ -47,6 +47,7 @@ def from_bids(
     start: Any = None,
     t_r: Any = None,
     standardize: bool = True,
+    check_frames: bool = True,
     scratch: StoreLike | None = None,
     overwrite: bool = False,
 ) -> xr.Dataset:
@@ -139,6 +140,7 @@ def from_bids(
         start=start,
         t_r=t_r,
         standardize=standardize,
+        check_frames=check_frames,
         scratch=scratch,
         overwrite=overwrite,
     )
@@ -209,7 +211,8 @@ def _check_same_stimulus(chosen: Chosen, named: set[str]) -> None:
                     subjects.setdefault(file.get(key), []).append(file.entities["sub"])
             if len(subjects) > 1:
                 who = [f"{value or 'none'} (subject {listing(own, 3)})" for value, own in subjects.items()]
-                values = list(subjects)[:8]
+                every = (file for own in chosen.values() for file in own.values() if file)
+                values = list(dict.fromkeys(file.get(key) for file in every))  # so that no file is dropped
                 raise InputError(
                     f"The files of run {name!r} differ between subjects in {'session' if key == 'ses' else key}: "
                     f"{'; '.join(who[:8])}{'; ...' if who[8:] else ''}. If all show the same stimulus, list them, "

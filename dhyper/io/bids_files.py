@@ -148,6 +148,14 @@ class Trees:
         root = path.parents[len(_subject_folders(path))]
         return self._trees.setdefault(root, Tree(root)), path
 
+    def places(self, file: str) -> list[tuple[Tree, Path]]:
+        """Where the file is located and then, if it is a link, each file that it leads through."""
+        places = [self.locate(file)]
+        while (path := places[-1][1]).is_symlink():
+            target = path.parent / path.readlink()
+            places.append(self.locate(str(target.parent.resolve() / target.name)))
+        return places
+
 
 def _subject_folders(path: Path) -> tuple[str, ...]:
     """The folders from the subject's down to the file's, such as ("sub-01", "ses-a", "func")."""

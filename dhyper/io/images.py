@@ -24,7 +24,7 @@ from dhyper.io.repeats import Place, check_distinct_files
 from dhyper.io.scan import Scan
 from dhyper.io.timeline import Timeline
 from dhyper.io.timing import T_R_TOLERANCE, timed
-from dhyper.io.xcp_d import RestoredScan, check_same_start, restored
+from dhyper.io.xcp_d import RestoredScan, check_none_cut, check_same_start, restored
 from dhyper.store.draft import Draft
 from dhyper.store.geometry import describe, same_grid, structures
 from dhyper.store.location import StoreLike
@@ -46,6 +46,7 @@ def from_images(
     start: Any = None,
     t_r: Any = None,
     standardize: bool = True,
+    check_frames: bool = True,
     scratch: StoreLike | None = None,
     overwrite: bool = False,
 ) -> xr.Dataset:
@@ -78,10 +79,13 @@ def from_images(
         Seconds per frame, for all runs or for each. By default, the sidecar's `RepetitionTime`, else the header's.
     standardize
         Whether to z-score each voxel within each run.
+    check_frames
+        False keeps the frames that look faulty and the scans that repeat, as simulated data may need.
     scratch
         A folder that all workers share, with room for a copy of the study. By default, inside the store.
     """
     check_choice("standardize", standardize, True, False)
+    check_choice("check_frames", check_frames, True, False)
     if like is not None and not (mask is None and atlas is None and region_names is None):
         raise InputError("like fixes the voxels and regions. Give it without mask, atlas and region_names.")
     for name, value in {"region_names": region_names, "atlas_map": atlas_map}.items():
@@ -111,12 +115,15 @@ def from_images(
         for subject, own in zip(subjects, entries, strict=True)
         for entry in own
     ]
-    check_distinct_files((place, path) for place, entry in placed for path in entry.scan.paths)
+    if check_frames:
+        check_distinct_files((place, path) for place, entry in placed for path in entry.scan.paths)
     by_run = [[entry for own in entries for entry in own if entry.run == run] for run in range(len(names))]
     if empty := [name for name, own in zip(names, by_run, strict=True) if not own]:
         raise InputError(f"No subject has run {listing(empty)}. Leave it out.")
-    for own in by_run if start is None else []:
-        check_same_start([entry.scan for entry in own])
+    for own in by_run:
+        check_none_cut([entry.scan for entry in own], trees)
+        if start is None:
+            check_same_start([entry.scan for entry in own])
     lengths = [max(entry.n_rows for entry in own) for own in by_run]
     t_r = list(map(_common_t_r, by_run))
 
@@ -131,6 +138,7 @@ def from_images(
     made_by = {
         **(found.request or {"function": "from_images"}),
         "standardize": standardize,
+        "check_frames": check_frames,
         "like": like is not None,
         "masks": _paths(each for own in masks for each in own),
         "atlases": _paths(each.source for each in atlases if each),
@@ -143,6 +151,7 @@ def from_images(
         region_names=regions,
         scratch=scratch,
         standardize=standardize,
+        check_frames=check_frames,
         made_by=made_by,
     )
 
@@ -188,14 +197,12 @@ def _entries(
 
 
 def _scan(trees: Trees, scan: Scan, t_r: float, *, has_events: bool) -> Scan:
-    """The scan as the files beside it describe it."""
+    """The scan as the files beside it describe it, or else those beside the target of a link."""
     sidecar: dict[str, Any] = {}
     for file in reversed(dict.fromkeys(scan.paths)):  # the two hemispheres of a GIFTI run may share one
-        tree, path = trees.locate(file)
-        sidecar |= tree.sidecar(path)
+        sidecar |= next(filter(None, (tree.sidecar(path) for tree, path in trees.places(file))), {})
     scan = timed(scan, sidecar, t_r, has_events=has_events)
-    run = tree.file(path)
-    return restored(scan, tree, run, sidecar, has_events=has_events) if run else scan
+    return restored(scan, trees, sidecar, has_events=has_events)
 
 
 def _check_events(placed: list[tuple[Place, Entry]], *, unasked: bool) -> None:

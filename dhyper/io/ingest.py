@@ -87,6 +87,7 @@ def ingest(
     region_names: Mapping[int, str],
     scratch: StoreLike | None,
     standardize: bool,
+    check_frames: bool,
     made_by: Mapping[str, Any],
 ) -> xr.Dataset:
     scans = [entry.scan for person in people for entry in person.entries]
@@ -110,7 +111,9 @@ def ingest(
         writer.check_writer_memory(*sizes[1:3])
 
         form = (BATCH_BYTES, block_width(*sizes[1:3]), __version__)
-        key = tokenize([each.key for each in prepared], repr(runs), standardize, folder.url, form)
+        key = tokenize(
+            [each.key for each in prepared], repr(runs), standardize, check_frames, folder.url, form
+        )
         work = _work_folder(folder, draft.claim(key))
         found = [checkpoints.load(work / f"{index}.npz") for index in range(len(people))]
         left = [index for index, saved in enumerate(found) if saved is None]
@@ -125,13 +128,19 @@ def ingest(
             # Each task reads the ids itself: as one shared result, every subject's would be held at once.
             chosen = _voxels_file(folder, prepared[index].key)
             ids = like.voxel_id[index].whole(graph) if like else call(_place, chosen, layout)
-            results.append(_add_person(graph, stored, index, people[index], ids, runs, work, standardize))
+            results.append(
+                _add_person(graph, stored, index, people[index], ids, runs, work, standardize, check_frames)
+            )
         for index, rows in zip(
             left, graph.compute(results, "Writing the study") if left else [], strict=True
         ):
             found[index] = rows
-        notes = [_note_rows(timeline, index, person, found[index]) for index, person in enumerate(people)]
-        check_distinct_scans(timeline.coordinates)
+        notes = [
+            _note_rows(timeline, index, person, found[index], check_frames)
+            for index, person in enumerate(people)
+        ]
+        if check_frames:
+            check_distinct_scans(timeline.coordinates)
         warn_some([note for own in notes for note in own], "faulty frames")
         grids = like.geometry if like else [person.geometry for person in people]
         spaces = {"geometry": grids, "space_id": [space_id(grid) for grid in grids]}
@@ -269,6 +278,7 @@ def _add_person(
     runs: _Runs,
     work: Location,
     standardize: bool,
+    check_frames: bool,
 ) -> Any:
     """Add both stages for one subject. The result is each scan's row ids, present rows and faults, in turn."""
     bold = stored["bold"]
@@ -277,7 +287,9 @@ def _add_person(
         for entry in person.entries
     )
     found = [
-        graph.add(spool_scan, person.id, entry.scan, entry.start, entry.censored, voxel_id, spool)
+        graph.add(
+            spool_scan, person.id, entry.scan, entry.start, entry.censored, voxel_id, spool, check_frames
+        )
         for entry, spool in zip(person.entries, spools, strict=True)
     ]
     tables = _share(graph, person._replace(masks=(), atlas=None))
@@ -328,7 +340,7 @@ def _mark_done(_: None, rows: list[np.ndarray], file: Location) -> list[np.ndarr
     return rows
 
 
-def _note_rows(timeline: Timeline, index: int, person: Person, found: Any) -> list[str]:
+def _note_rows(timeline: Timeline, index: int, person: Person, found: Any, check_frames: bool) -> list[str]:
     """Put a subject's scans on the timeline, and describe their faulty frames."""
     notes = []
     for entry, row_id, has_time, faults in zip(
@@ -339,7 +351,8 @@ def _note_rows(timeline: Timeline, index: int, person: Person, found: Any) -> li
             index, entry.run, row_id, has_time, start=start, first_time=entry.scan.time_offset, source=source
         )
         kept = np.append(np.zeros(start, bool), has_time)
-        warn_frozen(person.id, np.where(kept, row_id, NO_ROW_ID), f"{source}, frames")
+        if check_frames:
+            warn_frozen(person.id, np.where(kept, row_id, NO_ROW_ID), f"{source}, frames")
         if not has_time.any() and len(entry.censored) < entry.n_rows:
             warn(f"{source} is all NaN inside the mask, so subject {person.id!r} lacks that run.")
         if faults.any():

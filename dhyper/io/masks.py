@@ -58,12 +58,17 @@ def choose_voxels(subject: str, scans: Sequence[Scan], masks: Sequence[Any], atl
 
 
 def _has_data(scan: Scan) -> np.ndarray:
-    """The cells that hold a number other than 0 in any of the first frames that are not blank."""
+    """The cells that hold a number other than 0 in any of the first frames that are not blank.
+
+    Where every frame has one value in all its cells, as in a simple simulation, none counts as blank.
+    """
     frames = (frame for frame in scan.frames() if frame.size == 1 or (frame != frame[0]).any())
     cells = (np.isfinite(frame) & (frame != 0) for frame in frames)
     found = np.zeros(scan.n_cells, bool)
     for filled in itertools.islice(filter(np.any, cells), _PROBED_FRAMES):
         found |= filled
+    if not found.any():
+        found[:] = any(np.isfinite(frame[0]) and frame[0] != 0 for frame in scan.frames())
     return found
 
 

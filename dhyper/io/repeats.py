@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dhyper.errors import InputError
+from dhyper.kernels.frames import KEEP_FRAMES
 from dhyper.kernels.quality import NO_ROW_ID
 
 Place = tuple[str, str]  # a subject's id and a run's name
@@ -51,5 +52,6 @@ def _repeated(first: Place, second: Place, evidence: str) -> InputError:
     harm = "A run would predict its copy" if first[0] == second[0] else "One person would match themselves"
     return InputError(
         f"Run {second[1]!r} of subject {second[0]!r} holds the same data as run {first[1]!r} of subject "
-        f"{first[0]!r}: {evidence}. {harm}, so leave one out, or give the right data in its place."
+        f"{first[0]!r}: {evidence}. {harm}, so leave one out, or give the right data in its place. "
+        f"If the repeat is meant, as in a simulation without noise, {KEEP_FRAMES}."
     )

@@ -74,11 +74,17 @@ def open_scratch(file: Location) -> Any:
 
 
 def spool_scan(
-    subject: str, scan: Scan, start: int, censored: tuple[int, ...], voxel_id: np.ndarray, spool: Spool
+    subject: str,
+    scan: Scan,
+    start: int,
+    censored: tuple[int, ...],
+    voxel_id: np.ndarray,
+    spool: Spool,
+    check_frames: bool,
 ) -> Found:
     """Copy a scan's voxels to scratch, from frame `start` on, unless that is done.
 
-    Faulty frames are absent, and a stray NaN is refused.
+    With `check_frames`, faulty frames are absent. A stray NaN is refused.
     """
     if (saved := checkpoints.load(spool.found)) and spool.file.exists():
         return Found(saved[0], saved[1], saved[2], Moments(*saved[3:]))
@@ -86,7 +92,9 @@ def spool_scan(
     real = np.flatnonzero(voxel_id != PADDING)
     found = copy(frozenset(censored), sampled := real[evenly(real.size)])
     varying = np.flatnonzero(found.moments.std)
-    if np.isin(sampled, varying).sum() < min(LEAST_SAMPLED, varying.size):  # the mask is mostly background
+    if not check_frames:
+        found = found._replace(faults=np.zeros_like(found.faults))
+    elif np.isin(sampled, varying).sum() < min(LEAST_SAMPLED, varying.size):  # the mask is mostly background
         found = copy(frozenset(censored), sampled := varying[evenly(varying.size)])
     if found.faults.any():  # which have spoiled the moments
         faulty = (start + np.flatnonzero(found.faults)).tolist()

@@ -37,10 +37,11 @@ def timed(scan: Scan, sidecar: Mapping[str, Any], given_t_r: float, *, has_event
         offset = float(stated)
     else:
         offset = offset * (_unit_error(t_r, scan.t_r) or 1) if math.isfinite(offset) else 0.0
-        if has_events and abs(offset) >= t_r:  # more than slice timing explains
+        if has_events and offset:
             notes += (
                 f"The header of {scan.source} puts its first frame at {offset:g} s on the events' clock. "
-                'If the onsets count from that frame, put "StartTime": 0 in its JSON sidecar.',
+                'If the onsets count from that frame, or you have subtracted this offset from them, put "StartTime": 0 '
+                f'in its JSON sidecar. If not, "StartTime": {offset:g} confirms the offset.',
             )
     return replace(scan, t_r=t_r, time_offset=offset, notes=notes)
 

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from dhyper.errors import InputError
-from dhyper.io.bids_files import File, Tree
+from dhyper.io.bids_files import File, Tree, Trees
 from dhyper.io.confounds import read_columns
 from dhyper.io.formats import open_scan
 from dhyper.io.scan import Scan, existing_file
@@ -61,11 +61,14 @@ class RestoredScan(Scan):
         return self.stored.describe_voxel(voxel_id)
 
 
-def restored(scan: Scan, tree: Tree, run: File, sidecar: Mapping[str, Any], *, has_events: bool) -> Scan:
-    """The scan as a RestoredScan, if a table of outliers lies beside it."""
+def restored(scan: Scan, trees: Trees, sidecar: Mapping[str, Any], *, has_events: bool) -> Scan:
+    """The scan as a RestoredScan, if a table of outliers lies beside it, or beside the target of a link."""
     sources = sidecar.get("Sources")
     sources = list(map(str, sources)) if isinstance(sources, list) else []
-    if not (tables := tree.of_scan(run, ("outliers",))):
+    for tree, run in _runs(scan, trees):
+        if tables := tree.of_scan(run, ("outliers",)):
+            break
+    else:
         if named := [source for source in sources if source.endswith("_outliers.tsv")]:
             raise InputError(
                 f"{scan.source} was censored by {Path(named[0]).name}, which is not beside it, so the places of "
@@ -99,6 +102,35 @@ def restored(scan: Scan, tree: Tree, run: File, sidecar: Mapping[str, Any], *, h
         absent=absent,
         dummies_known=bool(n_original) or moved is False,
     )
+
+
+def check_none_cut(scans: Sequence[Scan], trees: Trees) -> None:
+    """Refuse a scan of this run that may be XCP-D's, has no table of outliers, and seems to lack frames."""
+    longest = max(scans, key=lambda scan: scan.n_frames)
+    others_have_tables = any(isinstance(scan, RestoredScan) for scan in scans)
+    for scan in (scan for scan in scans if not isinstance(scan, RestoredScan)):
+        runs = [(tree, run) for tree, run in _runs(scan, trees) if others_have_tables or _is_xcp_d(tree)]
+        lengths = {longest.source: longest.n_frames} if runs or others_have_tables else {}
+        for file in (file for tree, run in runs for file in tree.of_scan(run, ("motion",))):
+            lengths[str(file.path)] = len(read_table(existing_file(file.path), "The table of motion").rows)
+        for other, n_frames in lengths.items():
+            if scan.n_frames < n_frames:
+                raise InputError(
+                    f"{scan.source} has {scan.n_frames} frames, where {other} spans {n_frames}, and has no "
+                    "*_outliers.tsv beside it. XCP-D may have cut frames from it, which would shift its rows. Copy "
+                    "that table from XCP-D's output or, if no frame was cut, write one with the header "
+                    "framewise_displacement and a 0 for each frame."
+                )
+
+
+def _runs(scan: Scan, trees: Trees) -> list[tuple[Tree, File]]:
+    """The scan's file and the targets of its link, as far as they are named as BIDS names a run."""
+    return [(tree, run) for tree, path in trees.places(scan.paths[0]) if (run := tree.file(path))]
+
+
+def _is_xcp_d(tree: Tree) -> bool:
+    description = tree.description()
+    return "xcp" in f"{description.get('Name')} {description.get('GeneratedBy')}".casefold()
 
 
 def check_same_start(scans: Sequence[Scan]) -> None:
