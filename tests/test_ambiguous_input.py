@@ -191,7 +191,7 @@ def test_a_store_that_another_job_finished_meanwhile_stays(store):
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [(4 - THIRDS, "lie in another region"), (THIRDS * (CELLS > 18), "fewer voxels here")],
+    [(4 - THIRDS, "lie in another region"), (THIRDS * (CELLS > 18), "fewer voxels")],
 )
 def test_a_newcomer_with_another_atlas(files, tmp_path, labels, message):
     def ingest(name, images, atlas):

@@ -43,10 +43,10 @@ def _same_noise(contents: Sequence[Content]) -> list[tuple[int, int]]:
         if (used := content.std > 0).sum() >= _LEAST_VOXELS:
             # A voxel has the same slot in everyone. The few that share a slot only blur the agreement.
             own[:, content.voxel_id[used] % _SLOTS] = unpacked(content.signs[rows])[:, used]
-    signs = signs.reshape(len(contents), -1)
-    signs /= np.maximum(np.linalg.norm(signs, axis=1, keepdims=True), 1)
+    flat = signs.reshape(len(contents), -1)
+    flat /= np.maximum(np.linalg.norm(flat, axis=1, keepdims=True), 1)
     first, second = np.triu_indices(len(contents), 1)
-    agreement = (signs @ signs.T)[first, second]
+    agreement = (flat @ flat.T)[first, second]
     if len(contents) < 3 or np.quantile(agreement, 0.25, method="lower") > _SAME_NOISE / 2:
         return []
     found = agreement > _SAME_NOISE

@@ -120,7 +120,7 @@ def _same_mean_image(each: Comparison, others: Sequence[Content]) -> bool | None
         return None
     # Two strangers correlate by up to 1 / (n + 1) through the error of the mean of n others.
     strangers = 1 / (n_others + 1) if n_others else 0.3
-    return bool(np.corrcoef(rest.T)[0, 1] > strangers + 0.15 * (1 - strangers))
+    return bool(np.atleast_2d(np.corrcoef(rest.T))[0, 1] > strangers + 0.15 * (1 - strangers))
 
 
 def _at(other: Content, voxel_id: np.ndarray) -> np.ndarray:

@@ -76,7 +76,8 @@ def _append(staging: Staging, new: xr.Dataset, call: str) -> None:
         counts = [count_regions(keys[1][ids != PADDING]) for ids in fetch_rows(new["voxel_id"].data)]
         layout = Layout.fitting([count_regions(keys[0]), *counts])
     coordinates = _coordinates(parts, layout)
-    check_distinct_scans(coordinates)
+    if all(_made_by(each).get("check_frames", True) for each in (old, new)):
+        check_distinct_scans(coordinates)
     check_spellings(
         {"the store": old["label"].values.ravel(), "the new subjects": new["label"].values.ravel()}
     )

@@ -123,7 +123,9 @@ class Location:
             (self / SCRATCH).remove()
         files = ownership.store_files(self) + ownership.bookkeeping_files(self)
         self.delete(files if self.record() else files + ownership.scratch_files(self))
-        self.remove_empty(["", RECORD, STAGING, "work"])
+        self.remove_empty(
+            ["", RECORD, STAGING, "work", *(f"work/{name}" for name in (self / "work").entries())]
+        )
 
     def delete(self, files: Sequence[str], *, keep_folders: bool = False) -> None:
         """Delete these files of this folder. The metadata that show the others to be dhyper's go last."""
