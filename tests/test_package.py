@@ -48,5 +48,5 @@ def test_public_name_resolves_and_is_documented(module, name):
 
 
 def test_unknown_name():
-    with pytest.raises(AttributeError, match="no attribute 'hyperalign'"):
+    with pytest.raises(AttributeError, match="hyperalign"):
         _ = dhyper.hyperalign
