@@ -445,12 +445,13 @@ def test_a_dead_worker_is_one_line(study, tmp_path, plain_method, monkeypatch, e
 
 def test_progress_shows_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("dhyper.engine.progress._QUIET_SECONDS", 0)
     with progress_bar():
-        report("Fitting [bold]", 3, 7)
+        report("Fitting [bold]", 0, 7)
+        report("Fitting [bold]", 7, 7)
     shown = capsys.readouterr()
     assert "Fitting [bold]" in shown.err
-    assert "3/7" in shown.err
+    assert "0/7" in shown.err
     assert shown.out == ""
 
 

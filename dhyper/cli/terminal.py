@@ -42,12 +42,14 @@ def show(facts: Mapping[str, Any]) -> None:
 @contextmanager
 def plain_warnings() -> Iterator[None]:
     """Show each distinct warning once, as one line."""
+    from tqdm import tqdm
+
     shown_warnings.clear()
 
     def show_once(message: Any, *_: Any, **__: Any) -> None:
         if (text := in_command_terms(message)) not in shown_warnings:
             shown_warnings.append(text)
-            print(f"Warning: {text}", file=sys.stderr)
+            tqdm.write(f"Warning: {text}", file=sys.stderr)  # above any progress bar
 
     with warnings.catch_warnings(action="always", category=DataWarning):
         warnings.showwarning = show_once
@@ -56,26 +58,8 @@ def plain_warnings() -> Iterator[None]:
 
 @contextmanager
 def progress_bar() -> Iterator[None]:
-    """The engine's current step, on a terminal only."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+    """Show the engine's current step on a terminal, unless the Dask setting says otherwise."""
+    import dask.config
 
-    from dhyper.engine.progress import listening
-
-    if not sys.stderr.isatty():
+    with dask.config.set({"dhyper.progress": dask.config.get("dhyper.progress", sys.stderr.isatty())}):
         yield
-        return
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    console = Console(stderr=True, soft_wrap=True)
-    with Progress(
-        *columns, TimeElapsedColumn(), console=console, transient=True, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("Starting", total=None)
-
-        def update(step: str, done: int, total: int) -> None:
-            if not done:
-                bar.reset(task)
-            bar.update(task, description=step, completed=done, total=total)
-
-        with listening(update):
-            yield
