@@ -246,3 +246,12 @@ def test_noise_gives_chance(entry):
     assert abs(dhyper.metrics.isc(shared).mean()) < 3 * (2 / (400 * 6 * K)) ** 0.5
     accuracy = dhyper.metrics.segment_matching(shared)
     assert accuracy.mean() < 4 * accuracy["chance"].mean()
+
+
+@over()
+def test_fit_transform_is_marked_as_fitted(entry, data):
+    train = rows(data, TRAIN)
+    shared = entry.build().fit_transform(*labelled(train))
+    assert_close(shared, entry.build().fit(*labelled(train)).transform(train))
+    with pytest.raises(dhyper.LeakError):
+        dhyper.metrics.isc(shared)

@@ -89,6 +89,13 @@ class Aligner(BaseEstimator):
         marks = self._marks(cohort, check_scale, check_people)
         return noting_marks(label_shared(cohort, values, coverage, marks))
 
+    def fit_transform(self, X: Any, y: Any = None, **options: Any) -> xr.DataArray:
+        """Fit on X and map it. `options` go to `fit`.
+
+        The rows are marked as `fitted`, so the metrics refuse them: they serve to train on, and not to test.
+        """
+        return self.fit(X, y, **options).transform(X)  # type: ignore[attr-defined]
+
     def _marks(self, cohort: Cohort, check_scale: bool, check_people: bool) -> Marks:
         if cohort.numbered != self._fitted.settings["numbered"]:
             check_column_order(cohort, self._fitted.parts[0])
