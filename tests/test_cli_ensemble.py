@@ -56,7 +56,7 @@ def test_clusters_and_their_map(study, tmp_path):
 
     text = sections(tmp_path / "report.html")
     assert list(text) == [*SCORED, "What else the clusters follow", *SECTIONS]
-    assert re.search(r"All samples 1.000 0.001 0.000 80 .* =face 40 0 house 0 40", text["Scores"])
+    assert re.search(r"All samples 1.000 -?0.00\d 0.000 80 .* =face 40 0 house 0 40", text["Scores"])
     top = weights.sel(region=7)
     cells = f"12 {top.item():.1%} {top['modularity'].item():.3f} {top['null_modularity'].item():.3f}"
     assert cells in text["Region weights"]
@@ -79,7 +79,7 @@ def test_classifies_a_piecewise_alignment(study, tmp_path):
     assert (samples["predicted"] == samples["label"].where(samples["run"] == 2, "")).all()
     text = sections(out / "report.html")
     assert list(text) == SCORED + SECTIONS
-    assert "All samples 100.0% 50.0% 50.0% 40" in text["Scores"]
+    assert re.search(r"All samples 100.0% (49|50|51).\d% 50.0% 40", text["Scores"])  # the null is of shuffles
     assert "accuracies are too high" in text["Region weights"]
     assert "40 held-out samples of 2 subjects (run 2) was 100.0% (null 50.0%" in text["Methods"]
     assert nib.load(out / "region_weights.nii.gz").get_fdata()[ATLAS == 7].min() > 0.5

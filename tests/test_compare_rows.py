@@ -182,6 +182,7 @@ def test_drift_and_run_baselines_do_not_leak_between_stretches(tmp_path, metric,
     assert (abs(table["mean"] - table["chance"]) < margin).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*at a lag of .1 rows")  # one of them does peak a frame late
 def test_alignment_raises_the_voxel_isc_of_sherlock(public_data, tmp_path):
     files = [public_data / "sherlock" / f"pmc_nn_sherlock_movie_s{n}.mat" for n in (1, 2, 3, 4, 6, 7)]
     data = [loadmat(file)["rdata"].T[546:1246] for file in files]

@@ -295,3 +295,12 @@ def test_rows_made_from_a_copy_of_a_fitted_scan_are_marked(model, raw, derive, t
     events = pd.DataFrame({"onset": np.arange(10, 220, 20), "duration": 2, "trial_type": list("xyxyxyxyxyx")})
     shared = model.transform(derive(again, [events, events]))
     assert (shared["fitted"] == (shared["run"] == 1)).all()
+
+
+def test_compare_leaves_out_rows_that_another_run_repeats(tmp_path):
+    x = noise(n_times=T)
+    x[:, 60:80] = 2 * x[:, :20] + 1
+    study = dhyper.from_arrays(named(x), tmp_path / "study.zarr", run=np.repeat([1, 2], 60))
+    with pytest.warns(dhyper.DataWarning, match="80 held-out rows"):
+        table = dhyper.compare({"r": regularized()}, study, cv=[(1, 2)], null=False)
+    assert table.loc["r", "mean"] < 0.2

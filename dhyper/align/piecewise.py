@@ -200,10 +200,9 @@ class PiecewiseAlignment(Aligner):
             )
 
     def _to_shared(self, cohort: Cohort, min_coverage: float) -> tuple[Any, np.ndarray]:
+        model = self._fitted
         self._check_code()
-        return to_components(
-            self._fitted, self._prototype, cohort, min_coverage, self.estimators_.__getitem__
-        )
+        return to_components(model, self._prototype, cohort, min_coverage, self.estimators_.__getitem__)
 
     def _to_voxels(self, shared: Any, subjects: list[str]) -> Any:
         if type(self._prototype).inverse_transform is not Aligner.inverse_transform:

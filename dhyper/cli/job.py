@@ -11,7 +11,7 @@ import xarray as xr
 from sklearn.base import clone
 
 import dhyper
-from dhyper.align.crossfit import Result, check_fits, cross_transform
+from dhyper.align.crossfit import Result, cross_transform
 from dhyper.cli.compare import show_null
 from dhyper.cli.info import describe_fit, describe_runs
 from dhyper.cli.results import FOLD, MODEL, REPORT, SCORE_COLUMNS, SHARED, TABLE, write_shared
@@ -76,7 +76,7 @@ class Job(NamedTuple):
         null: bool,
     ) -> "Job":
         rows = by_runs(study, window) if held_out is None else hold_out(study, run_numbers(study, held_out))
-        folds, first = plan_folds(study, rows, None, window)
+        folds, first = plan_folds(study, rows, None, window, {method: estimator} if held_out is None else {})
         timed = [] if labels_differ(study) else [Matching(window), Correlation()]
         more = [s for s in timed if s.name != first.name and all(s.can_score(f.split.test) for f in folds)]
         nulls = null_folds(study, folds, first) if null else []
@@ -100,7 +100,6 @@ class Job(NamedTuple):
 
     def run(self, folder: Location, source: Location, evidence: "Evidence | None" = None) -> "Outcome":
         """Write the model, the transformed study and the scores into `folder`."""
-        check_fits(self.estimators, [] if self.holds_out else [fold.split for fold in self.folds])
         train = self.folds[0].split.train if self.holds_out else self.study
         model = clone(self.estimator).fit(train, store=(folder / MODEL).url)
         write_shared(model.transform(self.study), folder / SHARED, made_by(model, source))

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from dhyper.align.base import Aligner
-from dhyper.align.crossfit import Result, check_fits, cross_transform
+from dhyper.align.crossfit import Result, cross_transform
 from dhyper.align.piecewise import PiecewiseAlignment
 from dhyper.engine.blocks import fetch
 from dhyper.engine.cohort import as_cohort, with_subject_axis
@@ -61,7 +61,7 @@ def compare(
 
 
 class Comparison(NamedTuple):
-    """A comparison whose input has been checked. Planning it reads no fMRI."""
+    """A comparison whose input has been checked. Planning it reads only the leak guard's sample."""
 
     estimators: dict[str, Any]
     study: xr.Dataset
@@ -77,8 +77,7 @@ class Comparison(NamedTuple):
         estimators, study = _checked_estimators(estimators), _checked_study(study)
         study = within(study, _atlas_regions(estimators, study))
         given = None if metric is None else as_scorer(metric, window)
-        folds, scorer = plan_folds(study, by_cv(study, cv, window), given, window)
-        check_fits(estimators, [fold.split for fold in folds])
+        folds, scorer = plan_folds(study, by_cv(study, cv, window), given, window, estimators)
         return cls(estimators, study, scorer, window, folds, null_folds(study, folds, scorer) if null else [])
 
     def run(

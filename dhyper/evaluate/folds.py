@@ -1,7 +1,7 @@
 """Splitting a study into rows to fit and rows to score, and pooling the scores of the splits."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dhyper.align.crossfit import Split
+from dhyper.align.crossfit import Split, check_fits
 from dhyper.engine.cohort import as_cohort
 from dhyper.errors import InputError, LeakError, check_count, listing, warn
 from dhyper.evaluate.scorers import Decoding, Matching, Scorer, labels_differ
@@ -123,7 +123,10 @@ def _checked_by_content(study: xr.Dataset, folds: list[Fold]) -> list[Fold]:
             )
             for side, rows in zip(fold.split[:2], fold.rows, strict=True)
         )
-        checked.append(_without(fold, mark_rows(test, [xr.Dataset(seen_rows(train))])))
+        seen = xr.Dataset(
+            seen_rows(train) | {"space_id": train.coords["space_id"].variable}, {"subject": train.subjects}
+        )
+        checked.append(_without(fold, mark_rows(test, [seen])))
     return checked
 
 
@@ -140,9 +143,16 @@ def _without(fold: Fold, marks: Marks) -> Fold:
 
 
 def plan_folds(
-    study: xr.Dataset, candidates: Sequence[Rows], scorer: Scorer | None, window: int
+    study: xr.Dataset,
+    candidates: Sequence[Rows],
+    scorer: Scorer | None,
+    window: int,
+    estimators: Mapping[str, Any],
 ) -> tuple[list[Fold], Scorer]:
-    """The folds that can be scored, and by what: unless it is given, by decoding where there are classes."""
+    """The folds that can be scored, and by what: unless it is given, by decoding where there are classes.
+
+    What the `estimators` would refuse is refused first. Then the leak guard reads its sample of the voxels.
+    """
     if study.sizes["subject"] < 2:
         raise InputError("Aligning takes two or more subjects, and the study has one.")
     folds = make_folds(study, candidates)
@@ -154,7 +164,8 @@ def plan_folds(
             )
         scorer = scorer or Decoding()
     choices = [scorer] if scorer else [Decoding(), Matching(window)]
-    if any(each.can_score(fold.split.test) for each in choices for fold in folds):
+    if splits := [fold.split for fold in folds if any(each.can_score(fold.split.test) for each in choices)]:
+        check_fits(estimators, splits)
         folds = _checked_by_content(study, folds)
     scorable = [[fold for fold in folds if each.can_score(fold.split.test)] for each in choices]
     best = 0 if scorable[0] and len(scorable[0]) >= len(scorable[-1]) else -1

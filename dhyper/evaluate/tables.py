@@ -73,7 +73,8 @@ def _dependence(scores: pd.DataFrame) -> int:
 
     A chance likeness between two parts of the data counts twice: once with each of them held out.
     """
-    return 2 if scores["fold"].nunique() > 1 and (scores["method"] != UNALIGNED).all() else 1
+    several = "fold" in scores and scores["fold"].nunique() > 1
+    return 2 if several and (scores["method"] != UNALIGNED).all() else 1
 
 
 def _null_sd(scores: pd.DataFrame) -> float:

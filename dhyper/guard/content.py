@@ -72,18 +72,32 @@ def describe(sample: Sample, run: np.ndarray, frame: np.ndarray) -> Content:
     )
 
 
-def recognise(
-    samples: Sequence[Sample], contents: Sequence[Content], run: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For a few subjects of one fit, two (subject, time) masks: the fitted rows, and rows that resemble one."""
-    same, new, signs = [], [], []
-    for sample, content in zip(samples, contents, strict=True):
-        same.append(_same_rows(sample.values, content.fingerprints))
-        z = similarity.standardized(sample.values, run)
-        used = z.any(axis=0) & (content.std > 0)
-        new.append(similarity.damped(z, content.axes)[:, used])
-        signs.append(unpacked(content.signs)[:, used])
-    return np.array(same), similarity.resembling(new, signs)
+class Prepared(NamedTuple):
+    """One subject's new rows, beside its fitted ones."""
+
+    same: np.ndarray  # (time,): whether the row is a fitted one
+    damped: np.ndarray  # (time, voxel), over the voxels that both sides have
+    fitted_signs: np.ndarray  # (fitted time, voxel)
+    moments: Moments
+
+
+def prepare(sample: Sample, content: Content, run: np.ndarray) -> Prepared:
+    z = similarity.standardized(sample.values, run)
+    used = z.any(axis=0) & (content.std > 0)
+    return Prepared(
+        _same_rows(sample.values, content.fingerprints),
+        similarity.damped(z, content.axes).compress(used, axis=1),
+        unpacked(content.signs).compress(used, axis=1),
+        moments(sample, run),
+    )
+
+
+def recognise(subjects: Sequence[Prepared]) -> list[tuple[np.ndarray, np.ndarray, Moments]]:
+    """For each of a few subjects of one fit: the fitted rows, the rows that resemble one, and the moments."""
+    similar = similarity.resembling(
+        [each.damped for each in subjects], [each.fitted_signs for each in subjects]
+    )
+    return [(each.same, rows, each.moments) for each, rows in zip(subjects, similar, strict=True)]
 
 
 def unpacked(signs: np.ndarray) -> np.ndarray:

@@ -9,12 +9,12 @@ import xarray as xr
 from dhyper.engine.apply import Fitted, find_subjects
 from dhyper.engine.blocks import fetch
 from dhyper.engine.cohort import Cohort
-from dhyper.engine.graph import Graph, batches, call
+from dhyper.engine.graph import Graph, call
 from dhyper.guard import mismatch
-from dhyper.guard.content import DIMS, Content, Moments, describe, moments, recognise
+from dhyper.guard.content import DIMS, Content, Moments, describe, prepare, recognise
 from dhyper.guard.duplicates import check_distinct_contents, check_distinct_scans
 from dhyper.guard.identity import carried, near_in_time, scans_of, seen_ids, was_seen
-from dhyper.guard.sample import Sample, add_samples
+from dhyper.guard.sample import add_samples
 from dhyper.store.schema import NO_SCAN, WHOLE_SCAN
 
 CONTENT_ARRAYS = ("data_set", *(f"sample_{name}" for name in Content._fields))  # format 1 has none
@@ -61,19 +61,14 @@ def mark_rows(
     One block of each subject is read, if the model has a sample of that subject.
     """
     fitted, similar = was_seen(cohort, parts), np.zeros_like(cohort.has_time)
-    sampled = [part for part in parts if "sample_gap" in part and cohort.guarded]
-    known = {str(subject) for part in sampled for subject in part["subject"].values}
-    if indices := [index for index, subject in enumerate(cohort.subjects) if subject in known]:
-        own = find_subjects(sampled, [cohort.subjects[index] for index in indices])
-        small = {id(part): _without_rows(part) for part in sampled}
-        contents = [small[id(each.part.arrays)][each.position] for each in own]
-        same, similar[indices], given = _recognised(cohort, indices, own, contents)
-        fitted[indices] |= same
-        compared = list(map(_comparison, [cohort] * len(own), indices, own, contents, given))
-        if check_scale:
-            mismatch.check_scale(compared)
-        if check_people:
-            mismatch.check_people(compared, [_others(each, small[id(each.part.arrays)]) for each in own])
+    for part in parts:
+        if cohort.guarded and "sample_gap" in part and (indices := _in_part(cohort, part)):
+            same, similar[indices], compared = _by_content(cohort, indices, part)
+            fitted[indices] |= same
+            if check_scale:
+                mismatch.check_scale(compared)
+            if check_people:
+                mismatch.check_people(compared)
     gaps = [gap for part in parts if "sample_gap" in part for gap in part["sample_gap"].values]
     gap = int(np.median(gaps)) if gaps else 0
     fitted &= cohort.has_time
@@ -98,71 +93,58 @@ def _data_sets(cohort: Cohort) -> list[str]:
     )
 
 
-def _without_rows(part: xr.Dataset) -> list[Content]:
-    """Each subject's Content, less the large fields, which may be in a store."""
+def _in_part(cohort: Cohort, part: xr.Dataset) -> list[int]:
+    known = set(map(str, part["subject"].values))
+    return [index for index, subject in enumerate(cohort.subjects) if subject in known]
+
+
+def _by_content(
+    cohort: Cohort, indices: list[int], part: xr.Dataset
+) -> tuple[np.ndarray, np.ndarray, list[mismatch.Comparison]]:
+    """For these subjects, who are in this part: the fitted rows, the rows that resemble one, and both sides."""
+    # The fields over rows and axes are large and may be in a store, so only the tasks read those.
+    large = [name for name in Content._fields if len(DIMS[name]) == 2]
     fields = [
-        fetch(part[f"sample_{name}"].data) if len(DIMS[name]) < 2 else [None] * part.sizes["subject"]
+        [None] * part.sizes["subject"] if name in large else fetch(part[f"sample_{name}"].data)
         for name in Content._fields
     ]
-    return list(map(Content, *fields))
-
-
-def _recognised(
-    cohort: Cohort, indices: list[int], own: list[Fitted], contents: list[Content]
-) -> tuple[np.ndarray, np.ndarray, list[Moments]]:
-    """For these subjects: the fitted rows, the rows that resemble one, and the sample's moments."""
+    contents, fitted = (
+        list(map(Content, *fields)),
+        find_subjects([part], [cohort.subjects[i] for i in indices]),
+    )
     graph = Graph()
     run = graph.share(cohort.coords["run"].values)
-    samples = add_samples(
-        graph, cohort, dict(zip(indices, (each.voxel_id for each in contents), strict=True))
+    wanted = {index: contents[own.position].voxel_id for index, own in zip(indices, fitted, strict=True)}
+    prepared = []
+    for own, sample in zip(fitted, add_samples(graph, cohort, wanted), strict=True):
+        arrays = [own.whole(graph, f"sample_{name}") for name in large]
+        content = call(_filled, graph.share(contents[own.position]), large, arrays)
+        prepared.append(graph.add(prepare, sample, content, run))
+    groups = np.array_split(np.arange(len(prepared)), -(-len(prepared) // _TOGETHER))
+    tasks = [graph.add(recognise, [prepared[number] for number in group]) for group in groups]
+    same, similar, given = zip(
+        *(each for group in graph.compute(tasks, _STEP) for each in group), strict=True
     )
-    by_part: dict[int, list[int]] = {}
-    for number in sorted(range(len(own)), key=lambda number: own[number].position):
-        by_part.setdefault(id(own[number].part), []).append(number)
-    groups = [
-        group.tolist()
-        for each in by_part.values()
-        for group in np.array_split(each, len(batches(each, _TOGETHER)))
-    ]
-    large = [name for name in Content._fields if len(DIMS[name]) == 2]
-    tasks = []
-    for group in groups:
-        whole = [
-            call(
-                _filled, graph.share(contents[n]), large, [own[n].whole(graph, f"sample_{x}") for x in large]
-            )
-            for n in group
-        ]
-        tasks.append(graph.add(_recognise, [graph.add(_same, samples[n]) for n in group], whole, run))
-    found = [each for result in graph.compute(tasks, _STEP) for each in zip(*result, strict=True)]
-    same, similar, given = zip(*(found[n] for n in np.argsort(np.concatenate(groups))), strict=True)
-    return np.array(same), np.array(similar), list(given)
-
-
-def _same(sample: Sample) -> Sample:
-    return sample
+    compared = [_comparison(cohort, contents, *each) for each in zip(indices, fitted, given, strict=True)]
+    return np.array(same), np.array(similar), compared
 
 
 def _filled(content: Content, names: list[str], values: list[Any]) -> Content:
     return content._replace(**dict(zip(names, values, strict=True)))
 
 
-def _recognise(
-    samples: list[Sample], contents: list[Content], run: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, list[Moments]]:
-    return *recognise(samples, contents, run), [moments(sample, run) for sample in samples]
-
-
 def _comparison(
-    cohort: Cohort, index: int, own: Fitted, content: Content, given: Moments
+    cohort: Cohort, contents: list[Content], index: int, own: Fitted, given: Moments
 ) -> mismatch.Comparison:
     rows, scans = cohort.has_time[index], own.value("seen_scan_id")
     frames = own.value("seen_frame")[scans != NO_SCAN], cohort.coords["frame"].values[index, rows]
     predicted = "coverage" in cohort.coords  # by another model, so with less variance than measured rows have
+    alike = np.flatnonzero(own.part.arrays["space_id"].values == own.value("space_id"))
     return mismatch.Comparison(
         cohort.subjects[index],
-        content,
+        contents[own.position],
         given,
+        [contents[other] for other in alike[alike != own.position][:_TOGETHER]],
         (_n_frames(frames[0]), 0 if predicted else _n_frames(frames[1])),
         (own.value("data_set"), _data_sets(cohort)[index]),
         bool(np.isin(scans_of(cohort, index, rows), scans).any()),
@@ -173,9 +155,3 @@ def _n_frames(frame: np.ndarray) -> int:
     """The length of a time series; 0 for betas, snapshots and other rows that mostly do not follow each other."""
     follows = (np.diff(frame) == 1) & (frame[:-1] != WHOLE_SCAN)
     return frame.size if 2 * follows.sum() > frame.size else 0
-
-
-def _others(own: Fitted, contents: list[Content]) -> list[Content]:
-    grids = own.part.arrays["space_id"].values
-    alike = np.flatnonzero(grids == grids[own.position])
-    return [contents[index] for index in alike[alike != own.position][:_TOGETHER]]

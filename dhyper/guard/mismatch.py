@@ -21,6 +21,7 @@ class Comparison(NamedTuple):
     subject: str
     fitted: Content
     given: Moments
+    others: Sequence[Content]  # a few other fitted subjects on its grid
     n_frames: tuple[int, int]  # on either side; 0 for rows that are no time series, such as betas
     data_sets: tuple[str, str]  # "" if unknown
     known_scan: bool  # whether any of the given rows are from a scan that this subject was fitted on
@@ -73,15 +74,14 @@ def _was_standardized(side: Content | Moments) -> bool:
     return not np.array_equal(side.mean_image, side.mean, equal_nan=True)
 
 
-def check_people(subjects: Sequence[Comparison], others: Sequence[Sequence[Content]]) -> None:
-    """`others` are, for each subject, a few other fitted subjects on its grid."""
+def check_people(subjects: Sequence[Comparison]) -> None:
     refused = {}
-    for each, own_others in zip(subjects, others, strict=True):
+    for each in subjects:
         # An identity such as "doi:..." can be compared only with one of its own kind.
         known_sets = all(each.data_sets) and len({name.partition(":")[0] for name in each.data_sets}) == 1
         if each.known_scan or (known_sets and len(set(each.data_sets)) == 1):
             continue
-        same = _same_mean_image(each, own_others)
+        same = _same_mean_image(each)
         if same is False:
             refused[each.subject] = "the mean image is not that of the person who was fitted"
         elif same is None and known_sets:
@@ -95,7 +95,7 @@ def check_people(subjects: Sequence[Comparison], others: Sequence[Sequence[Conte
         )
 
 
-def _same_mean_image(each: Comparison, others: Sequence[Content]) -> bool | None:
+def _same_mean_image(each: Comparison) -> bool | None:
     """Whether the two mean images agree in what sets this person apart from the others; None if they cannot tell."""
     images = np.array([each.fitted.mean_image, each.given.mean_image], float)
     usable = np.isfinite(images).all(axis=0) & (each.fitted.std > 0)
@@ -105,8 +105,8 @@ def _same_mean_image(each: Comparison, others: Sequence[Content]) -> bool | None
     if (np.median(images[:, usable], axis=1) < 3 * noise).any():  # no raw intensities
         return None
     typical, n_others = np.zeros(usable.size), 0
-    if others:
-        theirs = np.array([_at(other, each.fitted.voxel_id) for other in others])
+    if each.others:
+        theirs = np.array([_at(other, each.fitted.voxel_id) for other in each.others])
         counts = np.isfinite(theirs).sum(axis=0)
         if (usable & (counts > 0)).sum() >= _LEAST_VOXELS:
             usable &= counts > 0

@@ -22,12 +22,14 @@ _TILE_ROWS = 512
 
 
 def standardized(x: np.ndarray, run: np.ndarray) -> np.ndarray:
-    """Each column z-scored within each run. Rows of NaN, and constant columns, become 0."""
+    """Each column z-scored within each run. Rows and columns of NaN, and constant columns, become 0."""
     result, present = np.zeros(x.shape, np.float32), ~np.isnan(x).all(axis=1)
     for number in np.unique(run[present]):
         rows = present & (run == number)
-        centred = np.nan_to_num(x[rows] - x[rows].mean(axis=0, dtype=float))
-        deviation = np.sqrt(np.mean(centred**2, axis=0))
+        centred = x[rows]
+        centred -= centred.mean(axis=0)
+        centred[:, np.isnan(centred[0])] = 0
+        deviation = np.sqrt(np.einsum("tv,tv->v", centred, centred) / len(centred))
         result[rows] = centred / np.where(deviation > 0, deviation, 1)
     return result
 
@@ -50,7 +52,7 @@ def autocorrelation_gap(z: np.ndarray, run: np.ndarray, frame: np.ndarray) -> in
 
 def damping_axes(z: np.ndarray) -> np.ndarray:
     """(voxel, N_AXES) A, such that z - z A A' has the strong principal components cut down to one size."""
-    variances, vectors = np.linalg.eigh((z.T @ z).astype(float))
+    variances, vectors = np.linalg.eigh(z.T @ z)
     variances, vectors = np.maximum(variances[::-1], 1e-12), vectors[:, ::-1]
     rank = int(np.count_nonzero(variances > 1e-4 * variances.mean()))
     n = min(N_AXES, rank // 2)
@@ -84,7 +86,7 @@ def resembling(new: Sequence[np.ndarray], signs: Sequence[np.ndarray]) -> np.nda
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    lengths = np.sqrt(np.einsum("tv,tv->t", rows, rows))[:, None]
     return rows / np.where(lengths > 0, lengths, 1)
 
 

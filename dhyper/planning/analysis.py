@@ -65,6 +65,11 @@ def ensemble(estimator: Any, table: Any, y: Any, region: Any) -> Cost:
     if clusters:
         steps.append(Step("Accumulating evidence", checked[0], 1))
         return Cost(steps, METADATA_BYTES + 4 * (len(work) + 1) * (n + 16), (), SCIENCE_BYTES)
-    size = METADATA_BYTES + 20 * n + 8 * n_features * (len(set(labels.tolist())) + 6) + 2**12 * len(work)
+    if isinstance(
+        values, da.Array
+    ):  # its first features are fingerprinted, and checked unless they are marked
+        first = values.nbytes * values.chunks[1][0] // n_features * (1 if "fitted" in samples.coords else 2)
+        steps.append(Step("Checking for leaks", block, 1, bytes_read=first))
+    size = METADATA_BYTES + 220 * n + 8 * n_features * (len(set(labels.tolist())) + 6) + 2**12 * len(work)
     notes = ("The model's size and the tasks' memory are those of a linear classifier.",)
     return Cost(steps, size, () if estimator.estimator is None else notes, SCIENCE_BYTES)
