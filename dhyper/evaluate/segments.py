@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from dhyper.engine.graph import Graph, batches, call
+from dhyper.engine.heap import reusing_memory
 from dhyper.evaluate.panel import Panel, as_one_step, packed
 from dhyper.kernels.arrays import Array
 from dhyper.kernels.scores import RowSums, Total, Windows, count_hits, pair_up
@@ -82,6 +83,7 @@ def _count_narrow(panel: Panel, rows: list[_Rows], jobs: list[_Job]) -> list[tup
     return list(zip(jobs, graph.compute(counts, _STEP), strict=True))
 
 
+@reusing_memory()
 def _match(x: Array, total: Total, rows: _Rows, own: np.ndarray) -> float:
     x, others, sums = pair_up(x, total, rows.others(own))
     windows = rows.windows(own)

@@ -28,6 +28,7 @@ from dhyper.evaluate.scorers import Correlation, Custom, Matching, Scorer
 from dhyper.evaluate.tables import UNALIGNED, details
 
 _SMALL_BYTES = 2**26  # of data that are read once and kept, for their score and the draws of its null
+_LONG_FOLD = 500  # rows. Matching costs their square, and the null of so many windows hardly varies
 _BATCH_CELLS = 2**22
 
 
@@ -91,6 +92,8 @@ class Tally:
             n_draws = min(n_draws, LEAST_DRAWS)
         elif n_draws:
             data = few_features(data)
+        if isinstance(self.scorer, Matching) and data.shape[1] > _LONG_FOLD:
+            n_draws = min(n_draws, 2 * LEAST_DRAWS)
         n_rows, tables = data.shape[1], []
         # Draws are laid end to end, so that several share one graph.
         for orders in batches(list(null_orders(fold, self.scorer, n_draws)), _BATCH_CELLS // data.size + 1):
