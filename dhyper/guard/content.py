@@ -49,7 +49,8 @@ def moments(sample: Sample, run: np.ndarray) -> Moments:
         return Moments(*np.full((4, sample.voxel_id.size), np.nan))
     x, run = sample.values[present], run[present]
     mean = x.mean(axis=0)
-    std = np.sqrt(sum(x[run == each].var(axis=0) * np.mean(run == each) for each in np.unique(run)))
+    centred = [x[run == each] - x[run == each].mean(axis=0) for each in np.unique(run)]
+    std = np.sqrt(sum(np.einsum("tv,tv->v", each, each) for each in centred) / len(x))
     scanned = np.isfinite(sample.voxel_mean).any(axis=1)
     if not np.nan_to_num(sample.voxel_mean).any():
         return Moments(mean, std, mean, x.std(axis=0))

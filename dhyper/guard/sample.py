@@ -65,8 +65,10 @@ def _sampled(
     in_atlas = np.broadcast_to(
         fetch(cohort.coords["voxel_region"].data) != 0, cohort.coords["voxel_id"].shape
     )
-    rows = (fetch_rows(cohort.coords[name].data) for name in ("voxel_id", "has_voxel"))
-    for index, (source, ids, present) in enumerate(zip(cohort.data, *rows, strict=True)):
+    every_id, masks = (fetch_rows(cohort.coords[name].data) for name in ("voxel_id", "has_voxel"))
+    complete = (cohort.n_voxels == in_atlas.shape[1]).all()  # then the masks need not be read again
+    for index, (source, ids) in enumerate(zip(cohort.data, every_id, strict=True)):
+        present = np.ones(ids.size, bool) if complete else next(masks)
         if wanted is None:
             inside = present & in_atlas[index]
             columns = _chosen(np.flatnonzero(inside if inside.any() else present), ids, source.edges)
