@@ -94,7 +94,7 @@ class Aligner(BaseEstimator):
 
         The rows are marked as `fitted`, so the metrics refuse them: they serve to train on, and not to test.
         """
-        return self.fit(X, y, **options).transform(X)  # type: ignore[attr-defined]
+        return self.fit(X, y, **options).transform(X)
 
     def _marks(self, cohort: Cohort, check_scale: bool, check_people: bool) -> Marks:
         if cohort.numbered != self._fitted.settings["numbered"]:
