@@ -124,7 +124,7 @@ def _checked_by_content(study: xr.Dataset, folds: list[Fold]) -> list[Fold]:
             for side, rows in zip(fold.split[:2], fold.rows, strict=True)
         )
         seen = xr.Dataset(
-            seen_rows(train) | {"space_id": train.coords["space_id"].variable}, {"subject": train.subjects}
+            seen_rows(train) | {"geometry": train.coords["geometry"].variable}, {"subject": train.subjects}
         )
         checked.append(_without(fold, mark_rows(test, [seen])))
     return checked

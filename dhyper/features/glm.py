@@ -13,7 +13,7 @@ from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields
 from dhyper.engine.apply import find_subjects
 from dhyper.engine.cohort import Cohort, as_cohort
 from dhyper.engine.graph import Graph
-from dhyper.engine.regression import STATISTICS, fit_voxels, result_sizes, statistics
+from dhyper.engine.regression import STATISTICS, fit_voxels, result_sizes, size_fit, statistics
 from dhyper.errors import InputError, check_choice, listing, warn, warn_some
 from dhyper.features.base import StoredEstimator, region_table
 from dhyper.features.derived import derived_study, keyed_rows
@@ -100,6 +100,9 @@ class GLM(StoredEstimator):
         cohort, pooled = without_near_rows(as_cohort(X)), self.per == "study"
         plans = self._plans(X, cohort, design, recipe)
         keys, part, sizes = self._designs(cohort, plans)
+        size_fit(
+            cohort, part, sizes, draft, pooled=pooled
+        )  # refuses what is too large, before anything is read
         numbers, names = run_table(cohort)
         part = part.assign(voxel_fields(cohort, lazy=draft is not None) | _origins(cohort, plans, keys))
         rows = keyed_rows(keys, np.ones(1, "int32"), ["all"]) if pooled else keyed_rows(keys, numbers, names)

@@ -139,7 +139,7 @@ def _comparison(
     rows, scans = cohort.has_time[index], own.value("seen_scan_id")
     frames = own.value("seen_frame")[scans != NO_SCAN], cohort.coords["frame"].values[index, rows]
     predicted = "coverage" in cohort.coords  # by another model, so with less variance than measured rows have
-    alike = np.flatnonzero(own.part.arrays["space_id"].values == own.value("space_id"))
+    alike = np.flatnonzero(own.part.arrays["geometry"].values == own.value("geometry"))
     return mismatch.Comparison(
         cohort.subjects[index],
         contents[own.position],
