@@ -361,7 +361,10 @@ def test_cifti_matches_the_plain_version(tmp_path):
     model.save(tmp_path / "model.zarr")
     shared = dhyper.load_model(tmp_path / "model.zarr").transform(study)
     assert_close(shared, Searchlights(distances, 2.1).fit(rows(data, TRAIN)).transform(data))
-    assert_close(dhyper.to_image(shared.sel(subject="b"), study).get_fdata(), shared.sel(subject="b"))
+    assert_close(
+        dhyper.to_image(shared.sel(subject="b"), study, allow_fitted=True).get_fdata(),
+        shared.sel(subject="b"),
+    )
 
     (tmp_path / "broken.gii").write_text("<")
     for given, message in [
@@ -396,7 +399,12 @@ def test_own_masks_and_an_atlas(tmp_path):
     shared = fit(study).transform(study.isel(time=TEST))
     expected = Searchlights(DISTANCES, RADIUS).fit(rows(data, TRAIN)).transform(rows(data, TEST))
     for subject, values in zip(data, expected, strict=True):
-        image = dhyper.to_image(shared.sel(subject=subject), study).get_fdata().reshape(72, -1).T
+        image = (
+            dhyper.to_image(shared.sel(subject=subject), study, allow_fitted=True)
+            .get_fdata()
+            .reshape(72, -1)
+            .T
+        )
         assert_close(np.nan_to_num(image), np.nan_to_num(values))
     by_place = metrics.isc(dict(zip(data, expected, strict=True)))
     assert_close(metrics.isc(shared), by_place)
