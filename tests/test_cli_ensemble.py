@@ -81,7 +81,9 @@ def test_classifies_a_piecewise_alignment(study, tmp_path):
     assert list(text) == SCORED + SECTIONS
     assert re.search(r"All samples 100.0% (49|50|51).\d% 50.0% 40", text["Scores"])  # the null is of shuffles
     assert "accuracies are too high" in text["Region weights"]
-    assert "40 held-out samples of 2 subjects (run 2) was 100.0% (null 50.0%" in text["Methods"]
+    assert re.search(
+        r"40 held-out samples of 2 subjects \(run 2\) was 100.0% \(null (49|50|51)\.", text["Methods"]
+    )
     assert nib.load(out / "region_weights.nii.gz").get_fdata()[ATLAS == 7].min() > 0.5
 
     output = succeed("ensemble", shared, out, "--n-clusters", 2, "--overwrite").output

@@ -71,7 +71,9 @@ def test_film_then_task(film):
     shared = dhyper.load_model(root / "model.zarr").transform(trials)
     assert dhyper.metrics.decode_between_subjects(shared).mean() > 0.9
     with pytest.warns(dhyper.DataWarning, match="In space T1w each subject has a brain of its own"):
-        dhyper.from_bids(root, root / "one.zarr", task="faces", atlas=root / "sub-04_dseg.nii")
+        dhyper.from_bids(
+            root, root / "one.zarr", task="faces", atlas=root / "sub-04_dseg.nii", fd_threshold=0.5
+        )
 
 
 def test_a_series_is_projected_into_another_brain(film):
@@ -171,7 +173,9 @@ def test_surfaces(tmp_path):
     assert image.get_fdata()[0, responds].min() > 0.7
     assert np.abs(image.get_fdata()[0, ~responds]).max() < 0.2
 
-    moved = dhyper.to_image(dhyper.project(study.sel(subject="01"), model, into="02"), model)
+    moved = dhyper.to_image(
+        dhyper.project(study.sel(subject="01"), model, into="02"), model, allow_fitted=True
+    )
     own = dhyper.to_image(study, study, subject="02")
     assert correlation(*(each.get_fdata()[N_FRAMES:, responds] for each in (moved, own))) > 0.6
     command("export", tmp_path / "study.zarr", tmp_path / "atlas.dscalar.nii", "--regions")

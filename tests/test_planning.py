@@ -111,7 +111,7 @@ def test_reads_and_model_size_are_those_of_the_fit(name, study, reads, tmp_path,
     if name == "searchlight":  # tiles overlap, and share blocks
         assert read > passes * study["bold"].nbytes
     else:
-        assert passes - 1 < (read - S * SAMPLE * (name != "glm")) / study["bold"].nbytes <= passes
+        assert passes - 1 < (read - S * SAMPLE) / study["bold"].nbytes <= passes
     # Masks and ids compress, which the plan does not count on.
     assert on_disk(model) <= found.model_bytes <= 1.15 * on_disk(model) + 200_000
 
