@@ -9,7 +9,7 @@ from harness import parser, print_hardware, print_table, scratch
 
 import dhyper
 from dhyper.align import base, summarised
-from dhyper.evaluate.panel import Panel
+from dhyper.metrics.panel import Panel
 
 spent: list[float] = []
 

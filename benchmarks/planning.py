@@ -18,7 +18,7 @@ from sklearn.base import clone
 from sklearn.decomposition import PCA
 
 import dhyper
-from dhyper.engine.progress import listening
+from dhyper.core.progress import listening
 from dhyper.store import geometry
 
 Shape = tuple[int, int, int]

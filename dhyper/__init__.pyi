@@ -12,10 +12,10 @@ from .align.orthogonal import SharedResponseModel as SharedResponseModel
 from .align.piecewise import PiecewiseAlignment as PiecewiseAlignment
 from .align.regularized import RegularizedHyperalignment as RegularizedHyperalignment
 from .align.searchlight import SearchlightAlignment as SearchlightAlignment
+from .core.device import to_device as to_device
 from .deep.adcorre import AdCorreLoss as AdCorreLoss
 from .deep.hyperalignment import DeepHyperalignment as DeepHyperalignment
 from .deep.rsa import DeepRSA as DeepRSA
-from .engine.device import to_device as to_device
 from .ensemble.classifier import MultiRegionClassifier as MultiRegionClassifier
 from .ensemble.evidence import accumulate_evidence as accumulate_evidence
 from .ensemble.multi_region import MultiRegionEnsemble as MultiRegionEnsemble
@@ -27,15 +27,6 @@ from .errors import InputError as InputError
 from .errors import LeakError as LeakError
 from .errors import StoreError as StoreError
 from .errors import TooLargeError as TooLargeError
-from .evaluate.comparison import compare as compare
-from .features.design import design_matrix as design_matrix
-from .features.glm import GLM as GLM
-from .features.region_features import RegionFeatures as RegionFeatures
-from .features.registration import register as register
-from .features.rsa import LinearRSA as LinearRSA
-from .features.samples import to_samples as to_samples
-from .features.snapshots import select_snapshots as select_snapshots
-from .features.snapshots import snapshots as snapshots
 from .io.append import append_subjects as append_subjects
 from .io.arrays import from_arrays as from_arrays
 from .io.bids import from_bids as from_bids
@@ -44,10 +35,19 @@ from .io.images import from_images as from_images
 from .io.means import region_means as region_means
 from .io.projection import project as project
 from .io.simulate import simulate as simulate
+from .metrics.comparison import compare as compare
 from .planning.plan import plan as plan
 from .store.select import censor as censor
 from .store.select import select as select
 from .store.shared import open_shared as open_shared
 from .store.study import open_study as open_study
+from .task.design import design_matrix as design_matrix
+from .task.glm import GLM as GLM
+from .task.region_features import RegionFeatures as RegionFeatures
+from .task.registration import register as register
+from .task.rsa import LinearRSA as LinearRSA
+from .task.samples import to_samples as to_samples
+from .task.snapshots import select_snapshots as select_snapshots
+from .task.snapshots import snapshots as snapshots
 
 __version__: str

@@ -16,7 +16,7 @@ from dhyper import DataWarning, InputError
 from dhyper.io.events import read_events
 from dhyper.io.regions import read_region_names
 from dhyper.io.tables import read_table
-from dhyper.store.draft import Draft
+from dhyper.store.new_store import NewStore
 
 EVENTS = pd.DataFrame({"onset": [0], "duration": [1]})
 X = np.random.default_rng(0).normal(size=(12, 4))
@@ -182,9 +182,9 @@ def test_appending_loses_nothing_of_the_users(store, tmp_path):
 
 
 def test_a_store_that_another_job_finished_meanwhile_stays(store):
-    draft = Draft(store, "study")
+    new_store = NewStore(store, "study")
     dhyper.from_arrays({"a": X}, store)
-    with pytest.raises(FileExistsError), draft:
+    with pytest.raises(FileExistsError), new_store:
         pass
     assert dhyper.open_study(store).sizes["time"] == 12
 

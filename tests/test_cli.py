@@ -21,7 +21,7 @@ import dhyper
 from dhyper.cli import methods
 from dhyper.cli.main import main
 from dhyper.cli.terminal import progress_bar
-from dhyper.engine.progress import report
+from dhyper.core.progress import report
 
 FIXED = ["--ridge", "1", "--n-components", "3"]
 QUICK = ["--no-report", "--no-null"]
@@ -241,14 +241,14 @@ def test_a_stopped_fit_outlives_termination_and_a_mistaken_rerun(study, tmp_path
     def terminated(*args, **options):
         raise SystemExit(143)
 
-    again, draft = ["align", study, tmp_path, *QUICK], tmp_path / "unfinished.dhyper" / "model.zarr"
+    again, new_store = ["align", study, tmp_path, *QUICK], tmp_path / "unfinished.dhyper" / "model.zarr"
     with monkeypatch.context() as patch:
         patch.setattr(dhyper.RegularizedHyperalignment, "_learn", terminated)
         assert call(*again).exit_code == 143
-    before = snapshot(draft)
-    assert any((draft / "scratch").iterdir())
+    before = snapshot(new_store)
+    assert any((new_store / "scratch").iterdir())
     refusal(*again, "--cluster", "pbs", "--workers", "1")  # which has no configuration
-    assert snapshot(draft) == before
+    assert snapshot(new_store) == before
     succeed(*again)
     assert listed(tmp_path) == ["model.zarr", "scores.tsv", "shared.zarr"]
 
@@ -445,7 +445,7 @@ def test_a_dead_worker_is_one_line(study, tmp_path, plain_method, monkeypatch, e
 
 def test_progress_shows_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr("dhyper.engine.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("dhyper.core.progress._QUIET_SECONDS", 0)
     with progress_bar():
         report("Fitting [bold]", 0, 7)
         report("Fitting [bold]", 7, 7)

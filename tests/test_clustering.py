@@ -14,9 +14,9 @@ import dhyper
 from dhyper import InputError, TooLargeError
 from dhyper import TwoKernelSpectralClustering as TKSC
 from dhyper import WeightedSpectralClusterEnsemble as WSCE
+from dhyper.core.arrays import to_host
+from dhyper.ensemble.clustering import k_means, matched_noise
 from dhyper.ensemble.spectral import _top_eigenvectors, _unit_rows
-from dhyper.kernels.arrays import to_host
-from dhyper.kernels.clustering import k_means, matched_noise
 
 BOTH = pytest.mark.parametrize("kind", [TKSC, WSCE])
 

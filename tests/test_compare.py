@@ -13,9 +13,9 @@ from sklearn.neighbors import NearestCentroid
 import dhyper
 from dhyper import compare, metrics, select
 from dhyper.align.crossfit import cross_transform
-from dhyper.evaluate.comparison import Comparison
-from dhyper.evaluate.folds import by_cv, by_runs, make_folds
-from dhyper.evaluate.null import broken_order
+from dhyper.metrics.comparison import Comparison
+from dhyper.metrics.folds import by_cv, by_runs, make_folds
+from dhyper.metrics.null import broken_order
 
 RUN = np.repeat([1, 2], [50, 60])
 ONE = {"regularized": regularized()}
@@ -112,7 +112,7 @@ def test_no_alignment_in_many_spans_with_a_missing_run(tmp_path, monkeypatch, me
     study = stored(tmp_path, data, run=np.repeat([1, 2, 3], 30))
     tests = [select(study, runs=[2, 3]), select(study, runs=2, subjects=["b", "c"])]
     expected = np.concatenate([getattr(metrics, metric)(test) for test in tests])
-    monkeypatch.setattr("dhyper.evaluate.panel.task_budget", lambda: 150_000)
+    monkeypatch.setattr("dhyper.metrics.panel.task_budget", lambda: 150_000)
     options = {"cv": [([1], [2, 3]), ([1, 3], [2])], "metric": metric, "null": False, "return_scores": True}
     scores = compare({"same": Unchanged()}, study, **options)[1]
     np.testing.assert_allclose(scores["score"], np.tile(expected, 2))
@@ -121,7 +121,7 @@ def test_no_alignment_in_many_spans_with_a_missing_run(tmp_path, monkeypatch, me
 
 @pytest.mark.parametrize("span_cells", [2**20, 110 * 50], ids=["one span", "three spans"])
 def test_the_study_is_read_at_most_three_times(tmp_path, monkeypatch, span_cells):
-    monkeypatch.setattr("dhyper.evaluate.panel._SPAN_CELLS", span_cells)
+    monkeypatch.setattr("dhyper.metrics.panel._SPAN_CELLS", span_cells)
     study = stored(tmp_path, planted((150,) * 3, 110), run=RUN)
     reads = Reads(study.assign(bold=study["bold"].variable.chunk(subject=1, voxel=50)))
     table = compare(TIMED if span_cells < 2**20 else ONE, reads.study)

@@ -15,10 +15,10 @@ from scipy.io import loadmat
 
 import dhyper
 from dhyper.cli.main import main
+from dhyper.core.group import Group, refine_whitened
+from dhyper.core.shelf import Shelf, Shelves
+from dhyper.core.summary import Penalty, from_voxel_side
 from dhyper.deep import backend, member, network, rounds
-from dhyper.engine.group import Group, refine_whitened
-from dhyper.engine.shelf import Shelf, Shelves
-from dhyper.kernels.summary import Penalty, from_voxel_side
 
 torch = pytest.importorskip("torch")
 STORED = Path(__file__).parent / "fixtures/format-1/deep.zip"

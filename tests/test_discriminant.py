@@ -8,7 +8,7 @@ from aligners import assert_close, assert_matches_dense, only, rows
 
 import dhyper
 from dhyper import LocalDiscriminantHyperalignment as LDHA
-from dhyper.engine.classes import pair_scores
+from dhyper.core.classes import pair_scores
 from dhyper.errors import DataWarning, InputError
 
 CLASSES = np.array(list("wxyz"))

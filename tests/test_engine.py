@@ -12,7 +12,7 @@ from distributed import Client
 
 import dhyper
 from dhyper import InputError, RegularizedHyperalignment, TooLargeError
-from dhyper.engine import decompose, maps, shelf
+from dhyper.core import decompose, maps, shelf
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ import pytest
 from image_files import AFFINE, SHAPE, rows, save, series, voxels_of, zscore
 
 import dhyper
+from dhyper.core.quality import row_ids
 from dhyper.io import spool
-from dhyper.kernels.quality import row_ids
 from dhyper.store import study as study_module
 
 

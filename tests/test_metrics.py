@@ -7,8 +7,8 @@ from scipy.io import loadmat
 
 import dhyper
 from dhyper import DataWarning, InputError, LeakError
-from dhyper.evaluate.panel import Panel
 from dhyper.metrics import isc, segment_matching
+from dhyper.metrics.panel import Panel
 from dhyper.store import geometry
 
 BOTH = pytest.mark.parametrize("metric", [segment_matching, isc])
@@ -83,7 +83,7 @@ def either_path(request):
     """With little memory, features are streamed and products are added up across graphs."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "several spans":
-            patch.setattr("dhyper.evaluate.panel.task_budget", lambda: 30_000)
+            patch.setattr("dhyper.metrics.panel.task_budget", lambda: 30_000)
             assert len(Panel(planted()).spans) == 3
         yield
 
@@ -95,7 +95,7 @@ def test_equals_plain_loops(window, either_path):
 
 
 def test_tiles_of_the_product_join_up(monkeypatch):
-    monkeypatch.setattr("dhyper.kernels.scores._TILE_CELLS", 1)
+    monkeypatch.setattr("dhyper.metrics.scores._TILE_CELLS", 1)
     x = planted(n_times=100, signal=0.5)
     check(x, x, window=3)
 
@@ -135,7 +135,7 @@ def test_on_a_cluster(client, either_path):
 
 
 def test_values_need_not_stay_in_memory(monkeypatch):
-    monkeypatch.setattr("dhyper.evaluate.panel.task_budget", lambda: 70_000)
+    monkeypatch.setattr("dhyper.metrics.panel.task_budget", lambda: 70_000)
     x = planted(n_subjects=8, signal=0.25)
     with dask.config.set(num_workers=1):
         assert (len(Panel(x).spans), Panel(x)._kept) == (1, [])

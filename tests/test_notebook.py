@@ -19,7 +19,7 @@ import dhyper
     ],
 )
 def test_progress_shows_in_a_notebook_unless_set(notebook, setting, shown, monkeypatch, capsys):
-    monkeypatch.setattr("dhyper.engine.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("dhyper.core.progress._QUIET_SECONDS", 0)
     if notebook:
         monkeypatch.setitem(sys.modules, "ipykernel", None)
     with dask.config.set(dhyper=setting):

@@ -11,8 +11,8 @@ from image_files import save, series
 
 import dhyper
 from dhyper.io import writer
-from dhyper.store.draft import Draft
 from dhyper.store.location import Location
+from dhyper.store.new_store import NewStore
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def test_a_study_and_a_model_live_in_a_bucket(s3, bucket, tmp_path, monkeypatch)
     images = {name: save(tmp_path / f"{name}.nii", series(seed)) for seed, name in enumerate("ab")}
     url, first = f"{bucket}/study.zarr", {"a": images["a"]}
     with monkeypatch.context() as patch:
-        patch.setattr(Draft, "put", lambda *_: 1 / 0)
+        patch.setattr(NewStore, "put", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             dhyper.from_images(first, url)
     with pytest.raises(dhyper.StoreError, match="unfinished"):

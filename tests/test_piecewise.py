@@ -186,9 +186,9 @@ def test_small_regions_share_a_task(tmp_path, monkeypatch):
     study = dhyper.from_arrays(planted((96,) * 2, 20), tmp_path / "study.zarr", region=np.arange(96) // 3 + 1)
     batches, fit_batch = [], region_fits.fit_batch
 
-    def noted(job, cohort, columns, *rest):
+    def noted(job, subjects, columns, *rest):
         batches.append(len(columns))
-        return fit_batch(job, cohort, columns, *rest)
+        return fit_batch(job, subjects, columns, *rest)
 
     monkeypatch.setattr(region_fits, "fit_batch", noted)
     assert PiecewiseAlignment(PROCRUSTES).fit(study).n_components_ == 96

@@ -9,7 +9,7 @@ from aligners import TEST, TRAIN, assert_close, assert_matches_dense, planted, w
 import dhyper
 from dhyper import PiecewiseAlignment, ProcrustesHyperalignment
 from dhyper.align import region_fits
-from dhyper.kernels.procrustes import polar_stack
+from dhyper.core.procrustes import polar_stack
 
 
 def dropout(data):

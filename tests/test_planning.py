@@ -13,9 +13,9 @@ from sklearn.decomposition import PCA
 import dhyper
 from dhyper import InputError, TooLargeError, plan
 from dhyper.cli.main import main
-from dhyper.engine import features, samples, searchlights
-from dhyper.engine.memory import active_workers
-from dhyper.engine.progress import listening
+from dhyper.core import features, samples, searchlights
+from dhyper.core.memory import active_workers
+from dhyper.core.progress import listening
 from dhyper.store import geometry
 from dhyper.store import study as study_store
 from dhyper.store.array import StoredArray

@@ -19,7 +19,7 @@ from sklearn.naive_bayes import GaussianNB
 
 import dhyper
 from dhyper import DataWarning, InputError, LeakError, RegionFeatures, select, to_samples
-from dhyper.engine import resample
+from dhyper.core import resample
 
 ARCHIVE = Path(__file__).parent / "fixtures/format-1/region-features.zip"
 LABELS = np.array(["c10", "c2", "c2", "", "c10", "c3"] * 2)

@@ -25,7 +25,7 @@ from test_cli import succeed
 import dhyper
 from dhyper import plots, select
 from dhyper.align.crossfit import Split
-from dhyper.evaluate.voxels import Agreement, group_mean
+from dhyper.metrics.voxels import Agreement, group_mean
 from dhyper.report.findings import Gaps, standing_out
 
 SUBJECTS = ["01", "<script>alert(1)</script>", "$\\frac{$", "被试 & \x01", "noise"]

@@ -21,7 +21,7 @@ from test_cli import refusal, succeed
 import dhyper
 from dhyper import DataWarning, DeepRSA, InputError, LeakError, LinearRSA, TooLargeError
 from dhyper.deep.rsa_fold import batch_loss
-from dhyper.kernels.similarity import elastic_net
+from dhyper.task.similarity import elastic_net
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs the torch extra")
 C, RUN = 5, np.repeat([1, 2, 3], 40)

@@ -20,8 +20,8 @@ from surface_files import cortex, dtseries, subcortex
 
 import dhyper
 from dhyper import DataWarning, InputError, LeakError, SearchlightAlignment, TooLargeError, metrics
-from dhyper.engine import searchlight_fit, searchlights
-from dhyper.engine.neighbours import Mesh, on_mesh
+from dhyper.core import searchlight_fit, searchlights
+from dhyper.core.neighbours import Mesh, on_mesh
 from dhyper.store import geometry
 
 SHAPE, RADIUS = (6, 4, 3), 4.0
@@ -159,7 +159,7 @@ def test_added_subjects_match_the_plain_version(study, data, tmp_path):
 
 @pytest.mark.usefixtures("small_tiles")
 def test_chunks_and_orders_change_nothing(study, expected, monkeypatch):
-    monkeypatch.setattr("dhyper.engine.tiles.block_width", lambda *_: 25)
+    monkeypatch.setattr("dhyper.core.tiles.block_width", lambda *_: 25)
     order = np.random.default_rng(0).permutation(len(POINTS))
     model = fit(study.isel(voxel=order, subject=[2, 0, 3, 1]).chunk(voxel=(1, 40, 31), subject=3, time=35))
     shared = model.transform(study.isel(time=TEST, voxel=order[::-1]).chunk(voxel=40))

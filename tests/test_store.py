@@ -163,8 +163,8 @@ def test_overwrite_replaces_only_a_study_and_only_when_whole(copy, tmp_path):
 
 KILLED = """
 import os, sys, dhyper
-from dhyper.store.draft import Draft
-Draft.put = lambda *_: os._exit(9)
+from dhyper.store.new_store import NewStore
+NewStore.put = lambda *_: os._exit(9)
 dhyper.from_images({"a": sys.argv[1]}, sys.argv[2], scratch=sys.argv[3], overwrite=True)
 """
 

@@ -30,7 +30,7 @@ def test_another_version_on_a_worker_is_refused(client):
 
 @pytest.mark.parametrize("kind", ["study", "model"])
 def test_a_store_that_workers_cannot_see_is_refused(client, monkeypatch, kind):
-    monkeypatch.setattr("dhyper.store.draft._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("dhyper.store.new_store._PATIENCE_SECONDS", 0)
     write = {"study": partial(dhyper.simulate, **SMALL), "model": partial(regularized().fit, planted())}[kind]
     with pytest.raises(dhyper.StoreError, match="cannot see"):
         write(store=f"memory://unseen-{kind}")

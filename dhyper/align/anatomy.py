@@ -8,9 +8,9 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from dhyper.engine.blocks import fetch_rows
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.neighbours import Mesh, Structure, in_volume, on_mesh
+from dhyper.core.blocks import fetch_rows
+from dhyper.core.neighbours import Mesh, Structure, in_volume, on_mesh
+from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError, listing
 from dhyper.store.geometry import describe, same_grid
 from dhyper.store.schema import PADDING
@@ -19,8 +19,8 @@ _SIDES = {"CortexLeft": "CORTEX_LEFT", "CortexRight": "CORTEX_RIGHT"}
 _ALIASES = {"left": "CORTEX_LEFT", "right": "CORTEX_RIGHT"}
 
 
-def check_grid(cohort: Cohort, grid: str, whose: str) -> None:
-    for subject, own in zip(cohort.subjects, cohort.coords["geometry"].values, strict=True):
+def check_grid(subjects: Subjects, grid: str, whose: str) -> None:
+    for subject, own in zip(subjects.ids, subjects.coords["geometry"].values, strict=True):
         if not same_grid(own, grid):
             raise InputError(
                 f"Subject {subject!r} is on {describe(own)}, and {whose} on {describe(grid)}. Searchlights need "
@@ -28,10 +28,10 @@ def check_grid(cohort: Cohort, grid: str, whose: str) -> None:
             )
 
 
-def all_voxels(cohort: Cohort) -> np.ndarray:
+def all_voxels(subjects: Subjects) -> np.ndarray:
     """The sorted ids of the voxels in anyone's mask."""
     ids = np.empty(0, np.int32)
-    for own in fetch_rows(cohort.coords["voxel_id"].data):
+    for own in fetch_rows(subjects.coords["voxel_id"].data):
         ids = np.union1d(ids, own[own != PADDING].astype(np.int32))
     return ids
 

@@ -9,15 +9,15 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from dhyper.align.voxels import study_voxels, voxel_coords
-from dhyper.engine.apply import find_subjects, to_shared, to_voxels
-from dhyper.engine.cohort import Cohort, as_cohort, with_subject_axis
+from dhyper.core.apply import find_subjects, to_shared, to_voxels
+from dhyper.core.subjects import Subjects, as_subjects, with_subject_axis
 from dhyper.errors import InputError
 from dhyper.guard.column_order import check_column_order
 from dhyper.guard.marks import Marks, mark_rows
 from dhyper.guard.outputs import noting_marks
-from dhyper.store.draft import Draft
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, joined, read_model, write_model
+from dhyper.store.new_store import NewStore
 
 
 class Aligner(BaseEstimator):
@@ -84,10 +84,10 @@ class Aligner(BaseEstimator):
         """
         if not isinstance(min_coverage, Real) or not 0 <= float(min_coverage) <= 1:
             raise InputError(f"min_coverage must be a share from 0 to 1, not {min_coverage!r}.")
-        cohort = self._cohort(X)
-        values, coverage = self._to_shared(cohort, min_coverage)
-        marks = self._marks(cohort, check_scale, check_people)
-        return noting_marks(label_shared(cohort, values, coverage, marks))
+        subjects = self._subjects(X)
+        values, coverage = self._to_shared(subjects, min_coverage)
+        marks = self._marks(subjects, check_scale, check_people)
+        return noting_marks(label_shared(subjects, values, coverage, marks))
 
     def fit_transform(self, X: Any, y: Any = None, **options: Any) -> xr.DataArray:
         """Fit on X and map it. `options` go to `fit`.
@@ -96,21 +96,21 @@ class Aligner(BaseEstimator):
         """
         return self.fit(X, y, **options).transform(X)
 
-    def _marks(self, cohort: Cohort, check_scale: bool, check_people: bool) -> Marks:
-        if cohort.numbered != self._fitted.settings["numbered"]:
-            check_column_order(cohort, self._fitted.parts[0])
-        return mark_rows(cohort, self._fitted.parts, check_scale=check_scale, check_people=check_people)
+    def _marks(self, subjects: Subjects, check_scale: bool, check_people: bool) -> Marks:
+        if subjects.numbered != self._fitted.settings["numbered"]:
+            check_column_order(subjects, self._fitted.parts[0])
+        return mark_rows(subjects, self._fitted.parts, check_scale=check_scale, check_people=check_people)
 
-    def _cohort(self, X: Any, y: Any = None) -> Cohort:
-        return as_cohort(X, y)
+    def _subjects(self, X: Any, y: Any = None) -> Subjects:
+        return as_subjects(X, y)
 
     def _restore(self, feature_map: Any) -> None:
         """After loading, take back the code that a store does not hold."""
         if feature_map is not None:
             raise InputError(f"A {type(self).__name__} takes no feature_map.")
 
-    def _to_shared(self, cohort: Cohort, min_coverage: float) -> tuple[Any, np.ndarray]:
-        return to_shared(cohort, find_subjects(self._fitted.parts, cohort.subjects), min_coverage)
+    def _to_shared(self, subjects: Subjects, min_coverage: float) -> tuple[Any, np.ndarray]:
+        return to_shared(subjects, find_subjects(self._fitted.parts, subjects.ids), min_coverage)
 
     def inverse_transform(self, shared: xr.DataArray) -> xr.DataArray:
         """What shared rows predict in the voxels of the subjects that they name: lazy (subject, time, voxel).
@@ -145,17 +145,17 @@ class Aligner(BaseEstimator):
     def save(self, store: StoreLike, *, overwrite: bool = False) -> None:
         """Write the model to a Zarr store, from which `dhyper.load_model` reads it."""
         model = self._fitted
-        with Draft(store, "model", overwrite=overwrite, by_workers=False) as draft:
-            location = write_model(draft, model)
+        with NewStore(store, "model", overwrite=overwrite, by_workers=False) as new_store:
+            location = write_model(new_store, model)
         if location == model.source:
             self._model = read_model(location)._replace(live=model.live)
 
 
-def label_shared(cohort: Cohort, values: Any, coverage: np.ndarray, marks: Marks) -> xr.DataArray:
-    """A cohort's rows in the shared space."""
+def label_shared(subjects: Subjects, values: Any, coverage: np.ndarray, marks: Marks) -> xr.DataArray:
+    """A subjects' rows in the shared space."""
     dims = ("subject", "time", "component")
     coords = {
-        name: each.variable for name, each in cohort.coords.coords.items() if set(each.dims) <= set(dims)
+        name: each.variable for name, each in subjects.coords.coords.items() if set(each.dims) <= set(dims)
     }
     coords |= {
         "component": xr.Variable("component", np.arange(values.shape[-1])),

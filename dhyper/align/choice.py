@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from dhyper.engine.group import Group
-from dhyper.engine.tuning import LEAST_HELD_ROWS, MOST_COMPONENTS, RIDGES, choose_split, held_out_reliability
+from dhyper.core.group import Group
+from dhyper.core.lenses import Lens
+from dhyper.core.reliability import beyond_chance, information
+from dhyper.core.summary import MOST_RIDGE, Penalty
+from dhyper.core.tuning import LEAST_HELD_ROWS, MOST_COMPONENTS, RIDGES, choose_split, held_out_reliability
 from dhyper.errors import InputError, check_positive, warn
-from dhyper.kernels.lenses import Lens
-from dhyper.kernels.reliability import beyond_chance, information
-from dhyper.kernels.summary import MOST_RIDGE, Penalty
 
 UNTUNED_RIDGE, UNTUNED_COMPONENTS = 1.0, 50
 _RELIABLE = 0.1

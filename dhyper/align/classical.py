@@ -9,14 +9,14 @@ import numpy as np
 from dhyper.align.choice import choose
 from dhyper.align.summarised import Learned, Needs
 from dhyper.align.timed import TimedAligner
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.group import Group, check_merge, merges_exactly, refine_whitened, solve_template
-from dhyper.engine.maps import Rule
-from dhyper.engine.tuning import MOST_COMPONENTS
+from dhyper.core.group import Group, check_merge, merges_exactly, refine_whitened, solve_template
+from dhyper.core.lenses import Truncation
+from dhyper.core.maps import Rule
+from dhyper.core.subjects import Subjects
+from dhyper.core.summary import Penalty, Summary
+from dhyper.core.template import Weights, whitened_weights
+from dhyper.core.tuning import MOST_COMPONENTS
 from dhyper.errors import check_count, warn
-from dhyper.kernels.lenses import Truncation
-from dhyper.kernels.summary import Penalty, Summary
-from dhyper.kernels.template import Weights, whitened_weights
 
 _NO_PENALTY = Penalty(None, 0.0)
 
@@ -53,17 +53,17 @@ class ClassicalHyperalignment(TimedAligner):
     def _rank(self, has_time: np.ndarray) -> int:
         return int(self.rank or max(self._k() or 1, has_time.any(axis=0).sum() // 10))
 
-    def _check(self, cohort: Cohort) -> Needs:
+    def _check(self, subjects: Subjects) -> Needs:
         check_count("n_components", self.n_components, "auto")
         check_count("rank", self.rank, None, least=self._k() or 1)
-        rank = self._rank(cohort.has_time)
-        _warn_if_degenerate(cohort, rank)
-        most, n_times = self._k() or min(MOST_COMPONENTS, rank), cohort.has_time.shape[1]
-        check_merge(cohort, most, rank, exact=merges_exactly(n_times))
+        rank = self._rank(subjects.has_time)
+        _warn_if_degenerate(subjects, rank)
+        most, n_times = self._k() or min(MOST_COMPONENTS, rank), subjects.has_time.shape[1]
+        check_merge(subjects, most, rank, exact=merges_exactly(n_times))
         return Needs(self._k(), most, rank)
 
-    def _meet(self, cohort: Cohort) -> tuple[Cohort, np.ndarray, np.ndarray | None]:
-        met = super()._meet(cohort)
+    def _meet(self, subjects: Subjects) -> tuple[Subjects, np.ndarray, np.ndarray | None]:
+        met = super()._meet(subjects)
         _warn_if_degenerate(met[0], self.rank_)
         return met
 
@@ -80,12 +80,12 @@ class ClassicalHyperalignment(TimedAligner):
         return partial(_weights, Truncation(learned.facts["rank"]))
 
 
-def _warn_if_degenerate(cohort: Cohort, rank: int) -> None:
-    n_rows = cohort.has_time.sum(axis=1)
-    if (filled := 2 * np.minimum(rank, cohort.n_voxels) > n_rows).any():
+def _warn_if_degenerate(subjects: Subjects, rank: int) -> None:
+    n_rows = subjects.has_time.sum(axis=1)
+    if (filled := 2 * np.minimum(rank, subjects.n_voxels) > n_rows).any():
         warn(
             f"rank {rank} is over half of the {n_rows[filled.argmax()]} time points of subject "
-            f"{cohort.subjects[filled.argmax()]!r}, so the fit is degenerate: it can match noise. "
+            f"{subjects.ids[filled.argmax()]!r}, so the fit is degenerate: it can match noise. "
             "Lower rank and n_components, or use RegularizedHyperalignment."
         )
 

@@ -17,15 +17,15 @@ from dhyper.align.piecewise import PiecewiseAlignment, check_size, model_bytes, 
 from dhyper.align.regularized import RegularizedHyperalignment
 from dhyper.align.summarised import SummarisedAligner
 from dhyper.align.voxels import check_atlas
-from dhyper.engine.batching import regions_of
-from dhyper.engine.cohort import Cohort, as_cohort
-from dhyper.engine.maps import check_model_size
-from dhyper.engine.profiles import as_profiles, profile_cohort
+from dhyper.core.batching import regions_of
+from dhyper.core.maps import check_model_size
+from dhyper.core.profiles import as_profiles, profile_subjects
+from dhyper.core.subjects import Subjects, as_subjects
 from dhyper.errors import InputError, TooLargeError, held_warnings, listing, warn
 from dhyper.guard.marks import seen_rows
-from dhyper.store.draft import Draft, check_target
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
+from dhyper.store.new_store import NewStore, check_target
 
 _LEAST = 3  # regions, and time points
 _OWN = ("estimator", "parameters", "numbered")  # settings that are not the inner aligner's
@@ -95,43 +95,43 @@ class ConnectivityAlignment(Aligner):
         """
         if store is not None:
             check_target(store, "model", overwrite=overwrite)
-        prototype, cohort = clone(self._unfitted()), self._cohort(X)
-        targets = np.array(list(regions_of(cohort, "ConnectivityAlignment")), np.int32)
+        prototype, subjects = clone(self._unfitted()), self._subjects(X)
+        targets = np.array(list(regions_of(subjects, "ConnectivityAlignment")), np.int32)
         parameters = json.loads(json.dumps(self._stored_parameters(), default=lambda value: value.tolist()))
         _check_size(
-            prototype, cohort, targets, None if store is None else Draft(store, "model", overwrite=True)
+            prototype, subjects, targets, None if store is None else NewStore(store, "model", overwrite=True)
         )
-        profiles, means = _profiles(cohort, targets)
+        profiles, means = _profiles(subjects, targets)
         with ExitStack() as stack:
-            draft = None
+            new_store = None
             if store is not None:
                 key = tokenize(profiles.token(), __version__)
-                draft = stack.enter_context(Draft(store, "model", overwrite=overwrite, resume_key=key))
-            inner_store = (draft.scratch / "profiles").url if draft else None
+                new_store = stack.enter_context(NewStore(store, "model", overwrite=overwrite, resume_key=key))
+            inner_store = (new_store.scratch / "profiles").url if new_store else None
             inner = _on_profiles(clone(prototype).fit, profiles, store=inner_store, overwrite=True)._fitted
             settings = inner.settings | {
                 "estimator": type(self).__name__,
                 "parameters": parameters,
-                "numbered": cohort.numbered,
+                "numbered": subjects.numbered,
                 "inner": {name: inner.settings[name] for name in _OWN},
                 "targets": targets.tolist(),
             }
-            model = Model(settings, inner.state, [_for_series(inner.parts[0], cohort, means)])
-            self._model = read_model(write_model(draft, model)) if draft else model
+            model = Model(settings, inner.state, [_for_series(inner.parts[0], subjects, means)])
+            self._model = read_model(write_model(new_store, model)) if new_store else model
         self._prototype = prototype
         return self
 
     def add_subjects(self, X: Any, y: Any = None) -> Self:
         """Calibrate new people, from any rows of theirs, against the template. They need the same atlas."""
-        model, cohort = self._fitted, self._cohort(X)
-        if known := sorted(set(cohort.subjects) & set(self.subjects_)):
+        model, subjects = self._fitted, self._subjects(X)
+        if known := sorted(set(subjects.ids) & set(self.subjects_)):
             raise InputError(f"The model has subject {listing(known)} already. Select the new ones.")
-        check_atlas(model, cohort)
-        profiles, means = _profiles(cohort, np.array(model.settings["targets"], np.int32))
+        check_atlas(model, subjects)
+        profiles, means = _profiles(subjects, np.array(model.settings["targets"], np.int32))
         grown = _on_profiles(self.estimator_.add_subjects, profiles)._fitted
         self._model = grown._replace(
             settings=grown.settings | {name: model.settings[name] for name in _OWN},
-            parts=[*model.parts, _for_series(grown.parts[-1], cohort, means)],
+            parts=[*model.parts, _for_series(grown.parts[-1], subjects, means)],
         )
         return self
 
@@ -144,8 +144,8 @@ class ConnectivityAlignment(Aligner):
         )
         return with_regions(shared, self._fitted) if "component_region" in self._fitted.state else shared
 
-    def _cohort(self, X: Any, y: Any = None) -> Cohort:
-        return as_cohort(X, ragged=True)
+    def _subjects(self, X: Any, y: Any = None) -> Subjects:
+        return as_subjects(X, ragged=True)
 
     def _unfitted(self) -> Any:
         estimator = RegularizedHyperalignment() if self.estimator is None else self.estimator
@@ -165,62 +165,66 @@ class ConnectivityAlignment(Aligner):
         self.estimator = revived(self._fitted.settings["parameters"]["estimator"], feature_map)
         self._prototype = clone(self.estimator)
 
-    def _to_shared(self, cohort: Cohort, min_coverage: float) -> tuple[Any, np.ndarray]:
-        return self.estimator_._to_shared(cohort, min_coverage)
+    def _to_shared(self, subjects: Subjects, min_coverage: float) -> tuple[Any, np.ndarray]:
+        return self.estimator_._to_shared(subjects, min_coverage)
 
     def _to_voxels(self, shared: Any, subjects: list[str]) -> Any:
         return self.estimator_._to_voxels(shared, subjects)
 
 
-def unread_profiles(cohort: Cohort, targets: np.ndarray) -> Cohort:
-    """A cohort with the profiles' shape, for sizing their fit before the pass that makes them."""
-    n = len(cohort.subjects)
-    return replace(as_profiles(cohort, targets, np.ones((n, targets.size), bool), [None] * n), guarded=False)
+def unread_profiles(subjects: Subjects, targets: np.ndarray) -> Subjects:
+    """Subjects with the profiles' shape, for sizing their fit before the pass that makes them."""
+    n = len(subjects.ids)
+    return replace(
+        as_profiles(subjects, targets, np.ones((n, targets.size), bool), [None] * n), guarded=False
+    )
 
 
-def _check_size(prototype: Any, cohort: Cohort, targets: np.ndarray, draft: Draft | None) -> None:
+def _check_size(prototype: Any, subjects: Subjects, targets: np.ndarray, new_store: NewStore | None) -> None:
     """Refuse now what would be too large after the first pass. Other faults are told in the profiles' terms."""
-    profiles = unread_profiles(cohort, targets)
+    profiles = unread_profiles(subjects, targets)
     try:
         with held_warnings():
             if isinstance(prototype, PiecewiseAlignment):
-                columns = regions_of(cohort, "ConnectivityAlignment")
-                check_size(model_bytes(prototype._unfitted(), profiles, columns), draft)
+                columns = regions_of(subjects, "ConnectivityAlignment")
+                check_size(model_bytes(prototype._unfitted(), profiles, columns), new_store)
             else:
                 _, source, needs = prototype._admit(profiles)
-                needs.routes(source.cohort)
+                needs.routes(source.subjects)
                 output = prototype._output(needs.components or needs.most_components)
-                check_model_size(source.cohort, output, draft, "Pass store= to fit, or fewer components.")
+                check_model_size(
+                    source.subjects, output, new_store, "Pass store= to fit, or fewer components."
+                )
     except InputError as error:
         if isinstance(error, TooLargeError):
             raise
 
 
-def _profiles(cohort: Cohort, targets: np.ndarray) -> tuple[Cohort, np.ndarray]:
+def _profiles(subjects: Subjects, targets: np.ndarray) -> tuple[Subjects, np.ndarray]:
     if targets.size < _LEAST:
         raise InputError(
             f"Profiles need at least {_LEAST} regions, and there are {targets.size}. Use a finer atlas."
         )
-    subjects = np.array(cohort.subjects, object)
-    if (short := cohort.has_time.sum(axis=1) < _LEAST).any():
+    subject_ids = np.array(subjects.ids, object)
+    if (short := subjects.has_time.sum(axis=1) < _LEAST).any():
         raise InputError(
-            f"Subject {listing(subjects[short])} has too few time points. Leave the subject out."
+            f"Subject {listing(subject_ids[short])} has too few time points. Leave the subject out."
         )
-    profiles, means = profile_cohort(cohort, regions_of(cohort, "ConnectivityAlignment"), targets)
+    profiles, means = profile_subjects(subjects, regions_of(subjects, "ConnectivityAlignment"), targets)
     if (few := profiles.has_time.sum(axis=1) < _LEAST).any():
         raise InputError(
-            f"Subject {listing(subjects[few])} has fewer than {_LEAST} of the regions, which are "
+            f"Subject {listing(subject_ids[few])} has fewer than {_LEAST} of the regions, which are "
             f"{listing(targets)}. Check the atlas against the mask, or leave the subject out."
         )
     if (lacking := ~profiles.has_time).any():
         warn(
             f"Region {listing(targets[lacking.any(axis=0)])} is absent or flat in subject "
-            f"{listing(subjects[lacking.any(axis=1)])}, whose profiles go without it."
+            f"{listing(subject_ids[lacking.any(axis=1)])}, whose profiles go without it."
         )
     return replace(profiles, guarded=False), means
 
 
-def _on_profiles(method: Any, profiles: Cohort, **options: Any) -> Any:
+def _on_profiles(method: Any, profiles: Subjects, **options: Any) -> Any:
     """Call an aligner's method, and say in its messages what its rows are."""
     preface = "On the connectivity profiles, which have a region for each row or time point: "
     try:
@@ -233,8 +237,8 @@ def _on_profiles(method: Any, profiles: Cohort, **options: Any) -> Any:
     return aligner
 
 
-def _for_series(part: xr.Dataset, cohort: Cohort, means: np.ndarray) -> xr.Dataset:
+def _for_series(part: xr.Dataset, subjects: Subjects, means: np.ndarray) -> xr.Dataset:
     """A part that was fitted on profiles, with the centring and the seen rows of the time series."""
-    seen = seen_rows(cohort)
+    seen = seen_rows(subjects)
     part = part.drop_vars(seen, errors="ignore").assign(seen | {"mean": (("subject", "voxel"), means)})
     return part.assign({name: xr.zeros_like(part[name]) for name in OFFSETS if name in part})

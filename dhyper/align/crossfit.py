@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from dask import delayed
 from sklearn.base import clone
 
 from dhyper.align.base import label_shared
 from dhyper.align.summarised import SummarisedAligner
-from dhyper.engine.cohort import Cohort, as_cohort
-from dhyper.engine.decompose import LONGEST_EXACT, choose_routes, decompose
-from dhyper.engine.graph import Graph, call
-from dhyper.engine.shelf import Shelf, Shelves
+from dhyper.core.arrays import spread, take
+from dhyper.core.decompose import LONGEST_EXACT, choose_routes, decompose
+from dhyper.core.shelf import Shelf, Shelves
+from dhyper.core.subjects import Subjects, as_subjects
+from dhyper.core.summary import Fold, Gram, Summary
+from dhyper.core.tasks import compute, share
 from dhyper.errors import InputError, TooLargeError, held_warnings, warn
 from dhyper.guard.identity import seen_ids
 from dhyper.guard.marks import mark_rows
-from dhyper.kernels.arrays import spread, take
-from dhyper.kernels.summary import Fold, Gram, Summary
 from dhyper.store.location import Location
 from dhyper.store.model import Model
 
@@ -47,7 +48,7 @@ class Result(NamedTuple):
 def check_fits(estimators: Mapping[str, Any], splits: Sequence[Split]) -> None:
     """Raise what a fit would refuse from its parameters and the coordinates, without reading any data."""
     for split in splits:
-        train = as_cohort(split.train)
+        train = as_subjects(split.train)
         for name, estimator in estimators.items():
             if _shares(estimator):
                 with _speaking_for(name, len(estimators), quiet=True):
@@ -114,64 +115,65 @@ def _shares(estimator: Any) -> bool:
 
     if getattr(estimator, "solver", None) == "randomized":
         return False
-    steps = ("fit", "transform", "_cohort", "_source", "_part")
+    steps = ("fit", "transform", "_subjects", "_source", "_part")
     return all(map(is_usual, steps)) and (is_usual("_to_shared") or not is_usual("_predictor"))
 
 
-def _summarise(study: xr.Dataset, shelves: Shelves) -> tuple[Cohort, Shelf] | None:
+def _summarise(study: xr.Dataset, shelves: Shelves) -> tuple[Subjects, Shelf] | None:
     """Everyone's summary of all rows; None if those are too large, though a fold's may not be."""
-    cohort = as_cohort(study.isel(subject=study["has_time"].values.sum(axis=1) > 1))
-    if cohort.has_time.sum(axis=1).max() > LONGEST_EXACT:  # a fold's own fit may not be exact then
+    subjects = as_subjects(study.isel(subject=study["has_time"].values.sum(axis=1) > 1))
+    if subjects.has_time.sum(axis=1).max() > LONGEST_EXACT:  # a fold's own fit may not be exact then
         return None
     try:
-        routes = choose_routes(cohort, None, exact=True)
+        routes = choose_routes(subjects, None, exact=True)
     except TooLargeError:
         return None
-    return cohort, decompose(cohort, routes, shelves)
+    return subjects, decompose(subjects, routes, shelves)
 
 
 class _SharedFold:
-    def __init__(self, whole: Cohort, shelf: Shelf, split: Split, shelves: Shelves) -> None:
-        train, test, self._order = as_cohort(split.train), as_cohort(split.test), split.order or {}
+    def __init__(self, whole: Subjects, shelf: Shelf, split: Split, shelves: Shelves) -> None:
+        train, test, self._order = as_subjects(split.train), as_subjects(split.test), split.order or {}
         self._shelf, self._train, self._test, self._shelves = shelf, train, test, shelves
         times = whole.coords["time"].values
         self._in_train, self._in_test = (np.isin(times, each.coords["time"].values) for each in (train, test))
-        self._held = dict(zip(test.subjects, test.has_time, strict=True))
+        self._held = dict(zip(test.ids, test.has_time, strict=True))
         self._splits: dict[bytes, Shelf] = {}
 
     def fit_transform(self, estimator: SummarisedAligner) -> xr.DataArray:
-        cohort, _, needs = estimator._admit(self._train)
-        folds = self._split(cohort)
-        summaries, routes = replace(folds, view=attrgetter("train")), choose_routes(cohort, None, exact=True)
-        group, signature = estimator._group(cohort, summaries, self._shelves, routes, needs)
+        subjects, _, needs = estimator._admit(self._train)
+        folds = self._split(subjects)
+        summaries, routes = (
+            replace(folds, view=attrgetter("train")),
+            choose_routes(subjects, None, exact=True),
+        )
+        group, signature = estimator._group(subjects, summaries, self._shelves, routes, needs)
         learned = estimator._learn(group)
-        state = estimator._state(cohort, learned, signature) | dict(learned.arrays)
+        state = estimator._state(subjects, learned, signature) | dict(learned.arrays)
         estimator._model = Model({"facts": learned.facts}, xr.Dataset(state), [])
-        graph, labels = Graph(), dict(zip(cohort.subjects, cohort.coords["label"].values, strict=True))
-        template = graph.share(learned.template)
+        labels = dict(zip(subjects.ids, subjects.coords["label"].values, strict=True))
+        template = share(learned.template)
         results = [
-            graph.add(_map_test, estimator._predictor(learned, s, labels[s]), folds.get(graph, s), template)
-            for s in self._test.subjects
+            delayed(_map_test)(estimator._predictor(learned, s, labels[s]), folds.get(s), template)
+            for s in self._test.ids
         ]
-        values = np.array(graph.compute(results, "Mapping held-out rows"))
-        marks = mark_rows(self._test, [xr.Dataset(seen_ids(cohort))])
+        values = np.array(compute(results, "Mapping held-out rows"))
+        marks = mark_rows(self._test, [xr.Dataset(seen_ids(subjects))])
         return label_shared(self._test, values, np.ones(len(values)), marks)
 
-    def _split(self, cohort: Cohort) -> Shelf:
+    def _split(self, subjects: Subjects) -> Shelf:
         """The subjects' Folds. Aligners that fit on the same rows share them."""
 
         def maker(subject: str, rows: np.ndarray) -> Any:
             held = self._held.get(subject, np.zeros(self._in_test.sum(), bool))
             masks = (self._in_train, rows, self._in_test, held)
             order = self._order.get(subject)
-            return lambda graph: call(
-                _split, call(_reordered, self._shelf.get(graph, subject), order), *masks
-            )
+            return lambda: delayed(_split)(delayed(_reordered)(self._shelf.get(subject), order), *masks)
 
-        if (key := cohort.has_time.tobytes()) not in self._splits:
+        if (key := subjects.has_time.tobytes()) not in self._splits:
             makers = {
                 subject: maker(subject, rows)
-                for subject, rows in zip(cohort.subjects, cohort.has_time, strict=True)
+                for subject, rows in zip(subjects.ids, subjects.has_time, strict=True)
             }
             self._splits[key] = self._shelves.fill(makers, self._shelf.item_bytes, "Splitting the summaries")
         return self._splits[key]

@@ -9,15 +9,15 @@ import xarray as xr
 
 from dhyper.align.choice import UNTUNED_RIDGE, check_penalty, penalties
 from dhyper.align.summarised import Learned, Needs, SummarisedAligner
-from dhyper.engine.blocks import fetch
-from dhyper.engine.classes import held_out_cosines, pair_scores, solve_classes
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.group import Group
-from dhyper.engine.maps import Rule
-from dhyper.engine.memory import check_task_memory
+from dhyper.core.blocks import fetch
+from dhyper.core.classes import held_out_cosines, pair_scores, solve_classes
+from dhyper.core.discriminant import UNLABELLED, discriminant_weights
+from dhyper.core.group import Group
+from dhyper.core.maps import Rule
+from dhyper.core.memory import check_task_memory
+from dhyper.core.subjects import Subjects
+from dhyper.core.summary import Penalty
 from dhyper.errors import InputError, check_count, listing, warn
-from dhyper.kernels.discriminant import UNLABELLED, discriminant_weights
-from dhyper.kernels.summary import Penalty
 from dhyper.store.model import Model, joined
 
 
@@ -78,25 +78,23 @@ class LocalDiscriminantHyperalignment(SummarisedAligner):
         scores = self._fitted.state["pair_scores"].values
         return xr.DataArray(scores, {"subject": subjects, "other": subjects}, name="pair_scores")
 
-    def _prepared(self, cohort: Cohort) -> Cohort:
-        classes = _classes(cohort.coords["label"].values, cohort.has_time)
+    def _prepared(self, subjects: Subjects) -> Subjects:
+        classes = _classes(subjects.coords["label"].values, subjects.has_time)
         if len(classes) < 2:
             found = (
                 f"only {classes[0]!r}" if classes else "no labels. Give the study some, or in Python pass y"
             )
             raise InputError(f"LocalDiscriminantHyperalignment needs at least 2 classes, and finds {found}.")
-        _check_classes(cohort, classes)
-        return cohort
+        _check_classes(subjects, classes)
+        return subjects
 
-    def _check(self, cohort: Cohort) -> Needs:
+    def _check(self, subjects: Subjects) -> Needs:
         check_count("n_components", self.n_components, None)
         check_penalty(self.ridge, self.epsilon)
-        n = len(_classes(cohort.coords["label"].values, cohort.has_time))
+        n = len(_classes(subjects.coords["label"].values, subjects.has_time))
         if self.n_components and self.n_components >= n:
             raise InputError(f"n_components is {self.n_components}, and {n} classes give at most {n - 1}.")
-        check_task_memory(
-            6 * 8 * len(cohort.subjects) * n * n, f"Matching {n} classes", "Use fewer classes. "
-        )
+        check_task_memory(6 * 8 * len(subjects.ids) * n * n, f"Matching {n} classes", "Use fewer classes. ")
         return Needs(self.n_components, self.n_components or n - 1)
 
     def _learn(self, group: Group) -> Learned:
@@ -122,17 +120,19 @@ class LocalDiscriminantHyperalignment(SummarisedAligner):
         codes, penalty = _codes(labels, facts["classes"]), Penalty(facts["ridge"], facts["epsilon"])
         return partial(discriminant_weights, codes=codes, penalty=penalty, q=learned.own.get(subject))
 
-    def _state(self, cohort: Cohort, learned: Learned, signature: np.ndarray | None) -> dict[str, Any]:
+    def _state(self, subjects: Subjects, learned: Learned, signature: np.ndarray | None) -> dict[str, Any]:
         return {"class_template": (("class", "component"), learned.template)}
 
-    def _meet(self, cohort: Cohort) -> tuple[Cohort, np.ndarray, None]:
-        if new := sorted(set(_classes(cohort.coords["label"].values, cohort.has_time)) - set(self.classes_)):
+    def _meet(self, subjects: Subjects) -> tuple[Subjects, np.ndarray, None]:
+        if new := sorted(
+            set(_classes(subjects.coords["label"].values, subjects.has_time)) - set(self.classes_)
+        ):
             raise InputError(
                 f"The model has no class {listing(new)}. It has {listing(self.classes_)}. "
                 "Label other rows with an empty text, or leave them out."
             )
-        _check_classes(cohort, self.classes_)
-        return cohort, self._fitted.state["class_template"].values, None
+        _check_classes(subjects, self.classes_)
+        return subjects, self._fitted.state["class_template"].values, None
 
     def _completed(self, model: Model) -> Model:
         scores = pair_scores(fetch(joined(model.parts, ["class_means"])["class_means"].data))
@@ -148,9 +148,9 @@ def _codes(labels: np.ndarray, classes: list[str]) -> np.ndarray:
     return pd.Index(classes).get_indexer(labels.ravel().astype(object)).reshape(labels.shape)
 
 
-def _check_classes(cohort: Cohort, classes: list[str]) -> None:
+def _check_classes(subjects: Subjects, classes: list[str]) -> None:
     for subject, labels, rows in zip(
-        cohort.subjects, cohort.coords["label"].values, cohort.has_time, strict=True
+        subjects.ids, subjects.coords["label"].values, subjects.has_time, strict=True
     ):
         if lacking := sorted(set(classes) - set(labels[rows].tolist())):
             raise InputError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import clone
 
-from dhyper.engine.features import RowFunction, apply_function
+from dhyper.core.features import RowFunction, apply_function
 from dhyper.errors import InputError, listing, warn
 
 _MARKS = 8

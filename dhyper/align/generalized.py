@@ -5,17 +5,18 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import xarray as xr
+from dask import delayed
 
 from dhyper.align import feature_maps
 from dhyper.align.regularized import RegularizedHyperalignment
 from dhyper.align.summarised import Needs, Source
 from dhyper.align.voxels import voxel_fields
-from dhyper.engine.apply import Fitted, check_voxels, find_subjects, to_shared
-from dhyper.engine.blocks import fetch
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.features import FEATURE_GRID, add_sample, feature_arrays, feature_cohort, n_sampled
-from dhyper.engine.graph import Graph, batches
-from dhyper.engine.maps import Output
+from dhyper.core.apply import Fitted, check_voxels, find_subjects, to_shared
+from dhyper.core.blocks import fetch
+from dhyper.core.features import FEATURE_GRID, add_sample, feature_arrays, feature_subjects, n_sampled
+from dhyper.core.maps import Output
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import batches, compute, share
 from dhyper.errors import InputError, warn
 from dhyper.store.location import StoreLike
 from dhyper.store.schema import PADDING
@@ -90,9 +91,9 @@ class GeneralizedHyperalignment(RegularizedHyperalignment):
     def inverse_transform(self, shared: xr.DataArray) -> xr.DataArray:
         raise InputError(f"{type(self).__name__} has no inverse: features cannot be turned back into voxels.")
 
-    def _check(self, cohort: Cohort) -> Needs:
+    def _check(self, subjects: Subjects) -> Needs:
         feature_maps.check_feature_map(self.feature_map)
-        return super()._check(cohort)
+        return super()._check(subjects)
 
     def _stored_parameters(self) -> dict[str, Any]:
         return super()._stored_parameters() | {"feature_map": None}
@@ -132,23 +133,23 @@ class GeneralizedHyperalignment(RegularizedHyperalignment):
     def _output(self, k: int) -> Output:
         return Output(k, axis="feature")
 
-    def _source(self, cohort: Cohort) -> Source:
+    def _source(self, subjects: Subjects) -> Source:
         prepared: list[feature_maps.Prepared] = []
         notes = []
-        for indices in batches(range(len(cohort.subjects)), 32):
-            graph, results = Graph(), []
+        for indices in batches(range(len(subjects.ids)), 32):
+            results = []
             for index in indices:
-                subject = cohort.subjects[index]
+                subject = subjects.ids[index]
                 own, unfitted = feature_maps.of_subject(self.feature_map, subject)
-                most = n_sampled(cohort, index, fitting=unfitted)
-                if unfitted and most < cohort.has_time[index].sum():
+                most = n_sampled(subjects, index, fitting=unfitted)
+                if unfitted and most < subjects.has_time[index].sum():
                     notes.append(
                         f"There are so many voxels that the transformer is fitted on an even sample of {most} rows "
                         "of each subject. To use them all, pass fitted transformers by subject."
                     )
-                sample = add_sample(graph, cohort, index, most)
-                results.append(graph.add(feature_maps.prepare, subject, graph.share(own), unfitted, sample))
-            prepared += graph.compute(results, "Preparing the feature maps")
+                sample = add_sample(subjects, index, most)
+                results.append(delayed(feature_maps.prepare)(subject, share(own), unfitted, sample))
+            prepared += compute(results, "Preparing the feature maps")
         if notes:
             warn(notes[0])
         functions, means, widths, fingerprints, states = zip(*prepared, strict=True)
@@ -164,18 +165,18 @@ class GeneralizedHyperalignment(RegularizedHyperalignment):
                 np.array([np.pad(s, (0, sizes.max() - s.size)) for s in states], "int16"),
             ),
         }
-        live = dict(zip(cohort.subjects, functions, strict=True))
-        part = xr.Dataset(voxel_fields(cohort, lazy=True) | arrays)
-        features = _features(cohort, _inputs([part], cohort.subjects), live, surveyed=True)
+        live = dict(zip(subjects.ids, functions, strict=True))
+        part = xr.Dataset(voxel_fields(subjects, lazy=True) | arrays)
+        features = _features(subjects, _inputs([part], subjects.ids), live, surveyed=True)
         has_feature = (("subject", "feature"), features.coords["has_voxel"].values)
         return Source(features, arrays | {"has_feature": has_feature}, live)
 
-    def _to_shared(self, cohort: Cohort, min_coverage: float) -> tuple[Any, np.ndarray]:
+    def _to_shared(self, subjects: Subjects, min_coverage: float) -> tuple[Any, np.ndarray]:
         model = self._fitted
-        inputs = _inputs(model.parts, cohort.subjects)
-        coverage = check_voxels(cohort, inputs, min_coverage)[0]
-        features = _features(cohort, inputs, self.feature_maps_, surveyed=False)
-        fitted = find_subjects([_over_features(part) for part in model.parts], cohort.subjects)
+        inputs = _inputs(model.parts, subjects.ids)
+        coverage = check_voxels(subjects, inputs, min_coverage)[0]
+        features = _features(subjects, inputs, self.feature_maps_, surveyed=False)
+        fitted = find_subjects([_over_features(part) for part in model.parts], subjects.ids)
         return to_shared(features, fitted, 0)[0], coverage
 
 
@@ -183,10 +184,10 @@ def _inputs(parts: list[xr.Dataset], subjects: list[str]) -> list[Fitted]:
     return find_subjects([part.assign(mean=part["input_mean"]) for part in parts], subjects)
 
 
-def _features(cohort: Cohort, inputs: list[Fitted], live: dict[str, Any], *, surveyed: bool) -> Cohort:
-    functions = {subject: feature_maps.as_function(live[subject]) for subject in cohort.subjects}
-    arrays = feature_arrays(cohort, inputs, functions, [int(own.value("n_features")) for own in inputs])
-    return feature_cohort(cohort, arrays, surveyed=surveyed)
+def _features(subjects: Subjects, inputs: list[Fitted], live: dict[str, Any], *, surveyed: bool) -> Subjects:
+    functions = {subject: feature_maps.as_function(live[subject]) for subject in subjects.ids}
+    arrays = feature_arrays(subjects, inputs, functions, [int(own.value("n_features")) for own in inputs])
+    return feature_subjects(subjects, arrays, surveyed=surveyed)
 
 
 def _over_features(part: xr.Dataset) -> xr.Dataset:

@@ -11,15 +11,15 @@ import xarray as xr
 
 from dhyper.align.regularized import RegularizedHyperalignment
 from dhyper.align.summarised import Learned, Needs, predict
-from dhyper.engine.apply import Head, find_subjects, to_shared
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.decompose import square_bytes
-from dhyper.engine.group import Group
-from dhyper.engine.maps import Output, Rule
-from dhyper.engine.memory import check_task_memory
+from dhyper.core.apply import Head, find_subjects, to_shared
+from dhyper.core.decompose import square_bytes
+from dhyper.core.group import Group
+from dhyper.core.lenses import Kernel, Lens
+from dhyper.core.maps import Output, Rule
+from dhyper.core.memory import check_task_memory
+from dhyper.core.subjects import Subjects
+from dhyper.core.summary import Fold, Penalty
 from dhyper.errors import InputError, check_choice, check_count, check_positive
-from dhyper.kernels.lenses import Kernel, Lens
-from dhyper.kernels.summary import Fold, Penalty
 from dhyper.store.model import joined
 
 # Times 1 / the median squared distance. The first serves where nothing is tuned.
@@ -84,15 +84,15 @@ class KernelHyperalignment(RegularizedHyperalignment):
         """Each subject's gamma; NaN for the linear kernel."""
         return joined(self._fitted.parts, ["gamma"])["gamma"]
 
-    def _check(self, cohort: Cohort) -> Needs:
+    def _check(self, subjects: Subjects) -> Needs:
         check_choice("kernel", self.kernel, "rbf", "linear", "polynomial", "poly", "sigmoid")
         check_positive("gamma", self.gamma, "auto")
         check_count("degree", self.degree)
         if not isinstance(self.coef0, Real) or not np.isfinite(self.coef0):
             raise InputError(f"coef0 must be a number, not {self.coef0!r}.")
-        n = int(cohort.has_time.sum(axis=1).max())
+        n = int(subjects.has_time.sum(axis=1).max())
         check_task_memory(square_bytes(n), f"A kernel between {n} time points", "Fit on fewer. ")
-        return super()._check(cohort)._replace(exact=True, linear=self.kernel == "linear")
+        return super()._check(subjects)._replace(exact=True, linear=self.kernel == "linear")
 
     def _lenses(self) -> Sequence[Lens | None]:
         name, relative = "polynomial" if self.kernel == "poly" else self.kernel, self.gamma == "auto"
@@ -123,11 +123,11 @@ class KernelHyperalignment(RegularizedHyperalignment):
     ) -> Callable[[Fold, Any], np.ndarray]:
         return partial(_predict, Kernel(**learned.facts["lens"]), super()._rule(learned, subject, labels))
 
-    def _to_shared(self, cohort: Cohort, min_coverage: float) -> tuple[Any, np.ndarray]:
+    def _to_shared(self, subjects: Subjects, min_coverage: float) -> tuple[Any, np.ndarray]:
         head = Head(
             partial(_map_rows, Kernel(**self._fitted.settings["facts"]["lens"])), ("dual", "norms", "gamma")
         )
-        return to_shared(cohort, find_subjects(self._fitted.parts, cohort.subjects), min_coverage, head)
+        return to_shared(subjects, find_subjects(self._fitted.parts, subjects.ids), min_coverage, head)
 
 
 def _predict(kernel: Kernel, rule: Rule, fold: Fold, template: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ import numpy as np
 from dhyper.align.choice import UNTUNED_COMPONENTS
 from dhyper.align.summarised import Learned, Needs
 from dhyper.align.timed import TimedAligner
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.group import (
+from dhyper.core import orthogonal as kernels
+from dhyper.core.group import (
     Group,
     check_merge,
     is_small,
@@ -18,11 +18,11 @@ from dhyper.engine.group import (
     merges_exactly,
     solve_template,
 )
-from dhyper.engine.maps import Rule
-from dhyper.engine.memory import check_task_memory
+from dhyper.core.maps import Rule
+from dhyper.core.memory import check_task_memory
+from dhyper.core.subjects import Subjects
+from dhyper.core.summary import Penalty
 from dhyper.errors import check_choice, check_count
-from dhyper.kernels import orthogonal as kernels
-from dhyper.kernels.summary import Penalty
 
 _TOLERANCE = 1e-6
 # Under so large a ridge ZZ' is the Gram matrix, scaled, and the template is the group's principal components.
@@ -73,12 +73,12 @@ class ProcrustesHyperalignment(_OrthogonalAligner):
         self.n_components = n_components
         self.n_iter = n_iter
 
-    def _check(self, cohort: Cohort) -> Needs:
+    def _check(self, subjects: Subjects) -> Needs:
         check_count("n_components", self.n_components, None)
         check_count("n_iter", self.n_iter)
-        limits = np.minimum(cohort.has_time.sum(axis=1) - 1, cohort.n_voxels)
-        full, n_times = max(_width(limits), self.n_components or 1), cohort.has_time.shape[1]
-        check_merge(cohort, full, None, exact=merges_exactly(n_times))
+        limits = np.minimum(subjects.has_time.sum(axis=1) - 1, subjects.n_voxels)
+        full, n_times = max(_width(limits), self.n_components or 1), subjects.has_time.shape[1]
+        check_merge(subjects, full, None, exact=merges_exactly(n_times))
         advice = "Use SharedResponseModel, or align by region. "
         check_task_memory(rotation_bytes(n_times, full), f"A rotation in {full} dimensions", advice)
         return Needs(self.n_components, full, exact=True)
@@ -117,12 +117,12 @@ class SharedResponseModel(_OrthogonalAligner):
         self.probabilistic = probabilistic
         self.n_iter = n_iter
 
-    def _check(self, cohort: Cohort) -> Needs:
+    def _check(self, subjects: Subjects) -> Needs:
         check_count("n_components", self.n_components, None)
         check_choice("probabilistic", self.probabilistic, True, False)
         check_count("n_iter", self.n_iter)
-        most, n_times = self.n_components or UNTUNED_COMPONENTS, cohort.has_time.shape[1]
-        check_merge(cohort, most, None, exact=merges_exactly(n_times))
+        most, n_times = self.n_components or UNTUNED_COMPONENTS, subjects.has_time.shape[1]
+        check_merge(subjects, most, None, exact=merges_exactly(n_times))
         return Needs(self.n_components, most)
 
     def _learn(self, group: Group) -> Learned:

@@ -11,8 +11,8 @@ from sklearn.base import clone
 
 import dhyper
 from dhyper.align.base import Aligner
-from dhyper.engine.blocks import fetch
-from dhyper.engine.packs import Arrays
+from dhyper.core.blocks import fetch
+from dhyper.core.packs import Arrays
 from dhyper.errors import InputError, StoreError, listing, warn
 from dhyper.store.model import Model
 

@@ -19,17 +19,17 @@ from dhyper.align.region_maps import recentred, to_components, to_region_voxels
 from dhyper.align.regularized import RegularizedHyperalignment
 from dhyper.align.summarised import SummarisedAligner
 from dhyper.align.voxels import check_atlas, voxel_fields, with_part
-from dhyper.engine.batching import regions_of
-from dhyper.engine.blocks import fetch
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.memory import client_budget
-from dhyper.engine.packs import KINDS, Book, Pack, unpack
-from dhyper.engine.shelf import Shelves
+from dhyper.core.batching import regions_of
+from dhyper.core.blocks import fetch
+from dhyper.core.memory import client_budget
+from dhyper.core.packs import KINDS, Book, Pack, unpack
+from dhyper.core.shelf import Shelves
+from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError, TooLargeError, held_warnings, listing, warn
 from dhyper.guard.marks import CONTENT_ARRAYS, seen_rows
-from dhyper.store.draft import Draft, check_space, check_target
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
+from dhyper.store.new_store import NewStore, check_space, check_target
 
 
 class PiecewiseAlignment(Aligner):
@@ -89,35 +89,40 @@ class PiecewiseAlignment(Aligner):
         """
         if store is not None:
             check_target(store, "model", overwrite=overwrite)
-        prototype, cohort = clone(self._unfitted()), self._cohort(X, y)
-        columns = regions_of(cohort, "PiecewiseAlignment")
-        if len(cohort.subjects) < 2:
+        prototype, subjects = clone(self._unfitted()), self._subjects(X, y)
+        columns = regions_of(subjects, "PiecewiseAlignment")
+        if len(subjects.ids) < 2:
             raise InputError(
-                f"Alignment needs at least 2 subjects, and there is only {listing(cohort.subjects)}."
+                f"Alignment needs at least 2 subjects, and there is only {listing(subjects.ids)}."
             )
         parameters = json.loads(json.dumps(self._stored_parameters(), default=lambda value: value.tolist()))
-        needed = model_bytes(prototype, cohort, columns)
+        needed = model_bytes(prototype, subjects, columns)
         with ExitStack() as stack:
-            draft = None
+            new_store = None
             if store is not None:
                 code = getattr(prototype, "feature_map", None)
                 named = [
-                    cohort.coords[n].data for n in ("voxel_id", "label", "time", "run", "run_name", "run_row")
+                    subjects.coords[n].data
+                    for n in ("voxel_id", "label", "time", "run", "run_name", "run_row")
                 ]
-                key = tokenize(cohort.token(), named, columns, parameters, code, __version__)
-                draft = stack.enter_context(Draft(store, "model", overwrite=overwrite, resume_key=key))
-            check_size(needed, draft)
-            shelves = stack.enter_context(Shelves(draft.scratch if draft else None))
-            packs, live = fit_regions(Job(prototype, None), cohort, columns, shelves, lasting=bool(draft))
+                key = tokenize(subjects.token(), named, columns, parameters, code, __version__)
+                new_store = stack.enter_context(NewStore(store, "model", overwrite=overwrite, resume_key=key))
+            check_size(needed, new_store)
+            shelves = stack.enter_context(Shelves(new_store.scratch if new_store else None))
+            packs, live = fit_regions(
+                Job(prototype, None), subjects, columns, shelves, lasting=bool(new_store)
+            )
             settings = {
                 "estimator": type(self).__name__,
                 "parameters": parameters,
-                "numbered": cohort.numbered,
+                "numbered": subjects.numbered,
             }
-            model = _shared(settings, packs, cohort)
-            model, part = _with_subjects(model, packs, cohort, lazy=bool(draft))
+            model = _shared(settings, packs, subjects)
+            model, part = _with_subjects(model, packs, subjects, lazy=bool(new_store))
             model = model._replace(parts=[part])
-            self._model = (read_model(write_model(draft, model)) if draft else model)._replace(live=live)
+            self._model = (read_model(write_model(new_store, model)) if new_store else model)._replace(
+                live=live
+            )
         self._prototype = prototype
         warn_of_regions(_warnings(packs))
         if store is not None:
@@ -130,25 +135,25 @@ class PiecewiseAlignment(Aligner):
 
     def add_subjects(self, X: Any, y: Any = None) -> Self:
         """Calibrate new people against each region's template, which does not change. They need the same atlas."""
-        model, cohort = self._fitted, self._cohort(X, y)
-        if known := sorted(set(cohort.subjects) & set(self.subjects_)):
+        model, subjects = self._fitted, self._subjects(X, y)
+        if known := sorted(set(subjects.ids) & set(self.subjects_)):
             raise InputError(f"The model has subject {listing(known)} already. Select the new ones.")
-        check_atlas(model, cohort)
+        check_atlas(model, subjects)
         self._check_code()
-        found = regions_of(cohort, "PiecewiseAlignment")
+        found = regions_of(subjects, "PiecewiseAlignment")
         pieces = {region: piece_of(model, region) for region in self.estimators_}
         columns = {region: found[region] for region in pieces if region in found}
         each = sum(model.parts[0][kind].nbytes for kind in KINDS) // model.parts[0].sizes["subject"]
-        _check_memory(each * len(cohort.subjects), "Add fewer at a time, and save the model in between.")
+        _check_memory(each * len(subjects.ids), "Add fewer at a time, and save the model in between.")
         if not columns:
             raise InputError(
                 f"The new subjects have none of the model's regions, which are {listing(pieces)}."
             )
         with Shelves() as shelves:
-            packs, live = fit_regions(Job(self._prototype, pieces), cohort, columns, shelves, lasting=False)
-            lacking = f"Subject {listing(cohort.subjects)} has no voxel here, and gets NaN components."
+            packs, live = fit_regions(Job(self._prototype, pieces), subjects, columns, shelves, lasting=False)
+            lacking = f"Subject {listing(subjects.ids)} has no voxel here, and gets NaN components."
             packs[0].notes["warnings"] |= {str(region): [lacking] for region in pieces if region not in found}
-            grown = with_part(*_with_subjects(model, packs, cohort, lazy=False))
+            grown = with_part(*_with_subjects(model, packs, subjects, lazy=False))
         self._model = grown._replace(live={**(model.live or {}), **live})
         warn_of_regions(_warnings(packs))
         return self
@@ -199,10 +204,10 @@ class PiecewiseAlignment(Aligner):
                 "will not transform. Transform with this one, or use a transformer that learns only numbers."
             )
 
-    def _to_shared(self, cohort: Cohort, min_coverage: float) -> tuple[Any, np.ndarray]:
+    def _to_shared(self, subjects: Subjects, min_coverage: float) -> tuple[Any, np.ndarray]:
         model = self._fitted
         self._check_code()
-        return to_components(model, self._prototype, cohort, min_coverage, self.estimators_.__getitem__)
+        return to_components(model, self._prototype, subjects, min_coverage, self.estimators_.__getitem__)
 
     def _to_voxels(self, shared: Any, subjects: list[str]) -> Any:
         if type(self._prototype).inverse_transform is not Aligner.inverse_transform:
@@ -273,20 +278,20 @@ def with_regions(array: xr.DataArray, model: Model) -> xr.DataArray:
     return array.assign_coords(component_region=model.state["component_region"].variable)
 
 
-def model_bytes(prototype: Any, cohort: Cohort, columns: Mapping[int, np.ndarray]) -> int:
+def model_bytes(prototype: Any, subjects: Subjects, columns: Mapping[int, np.ndarray]) -> int:
     """Refuse bad parameters before any data is read, and bound the size of the maps."""
     with held_warnings():  # the regions give their own
-        needs = prototype._check(prototype._prepared(cohort))
+        needs = prototype._check(prototype._prepared(subjects))
     widths = np.array([own.size for own in columns.values()])
     k = np.minimum(needs.components or needs.most_components, widths)
-    first = cohort.has_time.shape[1] if prototype._output(1).keeps_rows else k
-    return int(len(cohort.subjects) * (widths * (4 * (first + k) + 24)).sum())
+    first = subjects.has_time.shape[1] if prototype._output(1).keeps_rows else k
+    return int(len(subjects.ids) * (widths * (4 * (first + k) + 24)).sum())
 
 
-def check_size(needed: int, draft: Draft | None) -> None:
+def check_size(needed: int, new_store: NewStore | None) -> None:
     """Refuse maps that would not fit where they are to be kept. A store first holds them as scratch files."""
-    if draft:
-        check_space(draft.location, 2 * needed, "Store the model on a larger disk.")
+    if new_store:
+        check_space(new_store.location, 2 * needed, "Store the model on a larger disk.")
     else:
         _check_memory(needed, "Pass store= to fit, or fewer components.")
 
@@ -302,7 +307,7 @@ def _warnings(packs: Sequence[Pack]) -> dict[int, list[str]]:
     return {int(region): own for each in packs for region, own in each.notes["warnings"].items()}
 
 
-def _shared(settings: dict[str, Any], packs: Sequence[Pack], cohort: Cohort) -> Model:
+def _shared(settings: dict[str, Any], packs: Sequence[Pack], subjects: Subjects) -> Model:
     """The model without its subjects."""
     pieces, sizes, start = {}, [], 0
     texts: dict[tuple[Any, ...], int] = {}
@@ -325,16 +330,16 @@ def _shared(settings: dict[str, Any], packs: Sequence[Pack], cohort: Cohort) -> 
         "component_region": ("component", np.repeat(regions, sizes)),
         "piece_state": ("number", np.concatenate([each.small.pop("state") for each in packs])),
     }
-    table = {name: cohort.coords[name].variable for name in TABLE if name in cohort.coords}
+    table = {name: subjects.coords[name].variable for name in TABLE if name in subjects.coords}
     empty = {"layouts": [], "warnings": {}, "one_layout": True}
     return Model(settings | empty | {"pieces": pieces, "texts": list(texts)}, xr.Dataset(state | table), [])
 
 
 def _with_subjects(
-    model: Model, packs: Sequence[Pack], cohort: Cohort, *, lazy: bool
+    model: Model, packs: Sequence[Pack], subjects: Subjects, *, lazy: bool
 ) -> tuple[Model, xr.Dataset]:
     """The model with the layout and warnings of these subjects, and their part."""
-    settings, regions, n = model.settings, model.state["piece"].values, len(cohort.subjects)
+    settings, regions, n = model.settings, model.state["piece"].values, len(subjects.ids)
     books = {kind: Book(packs, kind, n) for kind in KINDS}
     layout, has_piece = {}, np.zeros((n, regions.size), bool)
     for number, each in enumerate(packs):
@@ -343,10 +348,10 @@ def _with_subjects(
             pages = {kind: [books[kind].edges[number] + n for n in record["pages"][kind]] for kind in KINDS}
             layout[region] = record | {"pages": pages}
             has_piece[:, np.searchsorted(regions, int(region))] = ~np.isin(np.arange(n), entry["absent"])
-    if lost := [subject for subject, own in zip(cohort.subjects, has_piece, strict=True) if not own.any()]:
+    if lost := [subject for subject, own in zip(subjects.ids, has_piece, strict=True) if not own.any()]:
         raise InputError(f"Subject {listing(lost)} has no voxel that varies in any region. Leave it out.")
-    fields = voxel_fields(cohort, lazy=lazy)
-    of_voxel = fetch(cohort.coords["voxel_region"].data)
+    fields = voxel_fields(subjects, lazy=lazy)
+    of_voxel = fetch(subjects.coords["voxel_region"].data)
     places = np.minimum(np.searchsorted(regions, of_voxel), regions.size - 1)
     fields["has_voxel"] = fields["has_voxel"] & (has_piece[:, places] & (regions[places] == of_voxel))
     arrays: dict[str, Any] = {
@@ -355,7 +360,7 @@ def _with_subjects(
     }
     arrays["has_piece"] = ("subject", "piece"), has_piece
     arrays["layout"] = "subject", np.full(n, len(settings["layouts"]))
-    seen = seen_rows(cohort.with_rows(np.any([each.small["seen"] for each in packs], axis=0)))
+    seen = seen_rows(subjects.with_rows(np.any([each.small["seen"] for each in packs], axis=0)))
     warnings = dict(settings["warnings"])
     for region, own in _warnings(packs).items():
         warnings[str(region)] = warnings.get(str(region), []) + own

@@ -6,24 +6,24 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from dask import delayed
 from dask.tokenize import tokenize
 from sklearn.base import clone
 
 from dhyper.align.pieces import Piece, RegionFit, flatten, naming
 from dhyper.align.region_procrustes import shortcut
-from dhyper.engine import batching
-from dhyper.engine.batching import Cut
-from dhyper.engine.blocks import fetch_rows
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.decompose import square_bytes
-from dhyper.engine.graph import Graph, in_own_threads, inline
-from dhyper.engine.group import shared_rank
-from dhyper.engine.heap import reusing_memory
-from dhyper.engine.memory import active_workers, client_budget, task_budget
-from dhyper.engine.packs import Pack, open_pack, pack, shelve_pack
-from dhyper.engine.shelf import Shelves
+from dhyper.core import batching
+from dhyper.core.arrays import namespace
+from dhyper.core.batching import Cut
+from dhyper.core.blocks import fetch_rows
+from dhyper.core.decompose import square_bytes
+from dhyper.core.group import shared_rank
+from dhyper.core.memory import active_workers, client_budget, task_budget
+from dhyper.core.packs import Pack, open_pack, pack, shelve_pack
+from dhyper.core.shelf import Shelves
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import compute, in_own_threads, inline, share
 from dhyper.errors import RankError, held_warnings, listing, warn
-from dhyper.kernels.arrays import namespace
 from dhyper.store.location import Location
 
 _BATCH_BYTES = 16 * 2**20  # of data
@@ -46,9 +46,9 @@ class _Result(NamedTuple):
     warnings: list[str]
 
 
-def choose_batches(cohort: Cohort, columns: Mapping[int, np.ndarray]) -> tuple[list[list[int]], set[int]]:
+def choose_batches(subjects: Subjects, columns: Mapping[int, np.ndarray]) -> tuple[list[list[int]], set[int]]:
     """The regions of each task, and those that are too large for one."""
-    n_subjects, n_times = cohort.has_time.shape
+    n_subjects, n_times = subjects.has_time.shape
     per_voxel, widths = 4 * n_subjects * n_times, {region: own.size for region, own in columns.items()}
     room = (task_budget() - square_bytes(n_times)) / _COPIES / per_voxel
     large = {region for region, width in widths.items() if width > room}
@@ -56,30 +56,30 @@ def choose_batches(cohort: Cohort, columns: Mapping[int, np.ndarray]) -> tuple[l
     return batching.batch_regions(widths, most, large), large
 
 
-def reads_once(cohort: Cohort) -> bool:
+def reads_once(subjects: Subjects) -> bool:
     """Everyone's block waits for the tasks that share it. Workers can spill those, and local threads cannot."""
-    waiting = 4 * cohort.has_time.size * int(np.diff(cohort.data[0].edges).max())
+    waiting = 4 * subjects.has_time.size * int(np.diff(subjects.data[0].edges).max())
     return active_workers().number > 0 or waiting <= client_budget() // 2
 
 
 def fit_regions(
-    job: Job, cohort: Cohort, columns: Mapping[int, np.ndarray], shelves: Shelves, *, lasting: bool
+    job: Job, subjects: Subjects, columns: Mapping[int, np.ndarray], shelves: Shelves, *, lasting: bool
 ) -> tuple[list[Pack], dict[str, dict[int, Any]]]:
     """The regions' packs, and the fitted code by subject and region. If `lasting`, earlier packs are reused."""
-    budget, (batches, large) = task_budget(), choose_batches(cohort, columns)
+    budget, (batches, large) = task_budget(), choose_batches(subjects, columns)
     folder = shelves.place() if lasting or not in_own_threads() else None
     files = [folder and folder / f"regions-{tokenize(regions)}" for regions in batches]
     todo = {n: batches[n] for n, file in enumerate(files) if not (file and file.exists())}
     small = {number: regions for number, regions in todo.items() if regions[0] not in large}
-    found = _fit_small(job, cohort, columns, small, files, budget) if small else {}
+    found = _fit_small(job, subjects, columns, small, files, budget) if small else {}
     for number in sorted(todo.keys() - small.keys()):
         [region] = batches[number]
-        subjects = np.array(
-            [row[columns[region]].any() for row in fetch_rows(cohort.coords["has_voxel"].data)]
+        subject_ids = np.array(
+            [row[columns[region]].any() for row in fetch_rows(subjects.coords["has_voxel"].data)]
         )
-        own = batching.streamed_region(cohort, subjects, columns[region]) if subjects.any() else None
+        own = batching.streamed_region(subjects, subject_ids, columns[region]) if subject_ids.any() else None
         own = own and replace(own, guarded=False)  # the whole model keeps the guard's sample, not each region
-        found[number] = _packed([_fit(job, region, own, cohort.subjects, subjects)], cohort, files[number])
+        found[number] = _packed([_fit(job, region, own, subjects.ids, subject_ids)], subjects, files[number])
 
     live: dict[str, dict[int, Any]] = {}
     for _, code in found.values():
@@ -90,39 +90,37 @@ def fit_regions(
 
 def _fit_small(
     job: Job,
-    cohort: Cohort,
+    subjects: Subjects,
     columns: Mapping[int, np.ndarray],
     batches: Mapping[int, list[int]],
     files: Sequence[Location | None],
     budget: int,
 ) -> dict[int, Any]:
-    graph, owner = Graph(), batching.owners(batches, columns, cohort.coords.sizes["voxel"])
-    shared, rows = graph.share(owner), graph.share(batching.without_voxels(cohort))
-    once = reads_once(cohort)
-    wanted = {e: batching.wanted_by_block(owner, e) for e in {tuple(each.edges) for each in cohort.data}}
+    owner = batching.owners(batches, columns, subjects.coords.sizes["voxel"])
+    shared, rows = share(owner), share(batching.without_voxels(subjects))
+    once = reads_once(subjects)
+    wanted = {e: batching.wanted_by_block(owner, e) for e in {tuple(each.edges) for each in subjects.data}}
     cuts = [
-        batching.add_cuts(graph, cohort, index, shared, wanted[tuple(source.edges)], once=once)
-        for index, source in enumerate(cohort.data)
+        batching.add_cuts(subjects, index, shared, wanted[tuple(source.edges)], once=once)
+        for index, source in enumerate(subjects.data)
     ]
     results = [
-        graph.add(
-            fit_batch,
-            graph.share(job.of(regions)),
+        delayed(fit_batch)(
+            share(job.of(regions)),
             rows,
-            graph.share({region: columns[region] for region in regions}),
+            share({region: columns[region] for region in regions}),
             [own[number] for own in cuts],
             budget,
             files[number],
         )
         for number, regions in batches.items()
     ]
-    return dict(zip(batches, graph.compute(results, "Fitting regions"), strict=True))
+    return dict(zip(batches, compute(results, "Fitting regions"), strict=True))
 
 
-@reusing_memory()
 def fit_batch(
     job: Job,
-    rows: Cohort,
+    rows: Subjects,
     columns: Mapping[int, np.ndarray],
     cuts: list[list[Cut]],
     budget: int,
@@ -136,10 +134,10 @@ def fit_batch(
             if quick and (fit := quick(own)):
                 results.append(_Result(region, fit, np.ones(len(own), bool), []))
                 continue
-            subjects = np.array([_varies(cut) for cut in own])
-            chosen = [own[index] for index in np.flatnonzero(subjects)]
-            cohort = batching.region_cohort(rows, subjects, chosen, region) if chosen else None
-            results.append(_fit(job, region, cohort, rows.subjects, subjects))
+            subject_ids = np.array([_varies(cut) for cut in own])
+            chosen = [own[index] for index in np.flatnonzero(subject_ids)]
+            subjects = batching.region_subjects(rows, subject_ids, chosen, region) if chosen else None
+            results.append(_fit(job, region, subjects, rows.ids, subject_ids))
     return _packed(results, rows, file)
 
 
@@ -148,29 +146,31 @@ def _varies(cut: Cut) -> bool:
     return bool(cut.present.any() and x.shape[0] and namespace(x).any(x != x[:1, :]))
 
 
-def _fit(job: Job, region: int, cohort: Cohort | None, ids: list[str], subjects: np.ndarray) -> _Result:
+def _fit(
+    job: Job, region: int, subjects: Subjects | None, ids: list[str], subject_ids: np.ndarray
+) -> _Result:
     aligner = None
     with held_warnings() as warnings, naming(region):
-        if cohort is None or (job.pieces is None and subjects.sum() < 2):
+        if subjects is None or (job.pieces is None and subject_ids.sum() < 2):
             warn("Too few subjects have a voxel that varies here, so the region is left out.")
         else:
-            if absent := [subject for subject, has in zip(ids, subjects, strict=True) if not has]:
+            if absent := [subject for subject, has in zip(ids, subject_ids, strict=True) if not has]:
                 warn(f"Subject {listing(absent)} has no voxel that varies here, and gets NaN components.")
             if job.pieces is None:
-                aligner = _fit_to_rank(job.prototype, cohort)
+                aligner = _fit_to_rank(job.prototype, subjects)
             else:
-                aligner = job.pieces[region].aligner(job.prototype, [], {}).add_subjects(cohort)
-    return _Result(region, aligner and RegionFit.of(aligner), subjects, warnings)
+                aligner = job.pieces[region].aligner(job.prototype, [], {}).add_subjects(subjects)
+    return _Result(region, aligner and RegionFit.of(aligner), subject_ids, warnings)
 
 
-def _fit_to_rank(prototype: Any, cohort: Cohort) -> Any:
+def _fit_to_rank(prototype: Any, subjects: Subjects) -> Any:
     """A fit with as many of the components that were asked for as two subjects have directions in the region."""
     aligner, asked = clone(prototype), getattr(prototype, "n_components", None)
-    k = min(int(asked), shared_rank(cohort.n_voxels)) if isinstance(asked, int | np.integer) else None
+    k = min(int(asked), shared_rank(subjects.n_voxels)) if isinstance(asked, int | np.integer) else None
     while True:
         try:
             with held_warnings() as warnings:
-                (aligner.set_params(n_components=k) if k else aligner).fit(cohort)
+                (aligner.set_params(n_components=k) if k else aligner).fit(subjects)
             break
         except RankError as error:
             if not k or not 0 < error.rank < k:
@@ -178,14 +178,14 @@ def _fit_to_rank(prototype: Any, cohort: Cohort) -> Any:
             k = error.rank
     if k and k != asked:
         warn(f"The rank is {k}, so there are that many components and not {asked}.")
-    elif cohort.n_voxels.min() == 1:
-        warn(f"Subject {cohort.subjects[cohort.n_voxels.argmin()]!r} has just one voxel here.")
+    elif subjects.n_voxels.min() == 1:
+        warn(f"Subject {subjects.ids[subjects.n_voxels.argmin()]!r} has just one voxel here.")
     for message in warnings:
         warn(message)
     return aligner
 
 
-def _packed(results: list[_Result], rows: Cohort, file: Location | None) -> tuple[Any, dict[Any, Any]]:
+def _packed(results: list[_Result], rows: Subjects, file: Location | None) -> tuple[Any, dict[Any, Any]]:
     """The pack, unless it goes to a file; and the fitted code, which no file can hold."""
     fitted = [(each.region, each.fit, each.subjects) for each in results if each.fit]
     records, pages = pack([(fit.arrays, subjects) for _, fit, subjects in fitted])

@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask import delayed
 
 from dhyper.align.pieces import OFFSETS, Piece, is_linear, naming, piece_of
-from dhyper.engine import batching
-from dhyper.engine.apply import Fitted, add_positions, check_voxels, find_subjects
-from dhyper.engine.batching import NOBODY, Cut
-from dhyper.engine.blocks import Block, fetch, gather, streams
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.graph import Graph, call, inline
-from dhyper.engine.memory import task_budget
-from dhyper.engine.packs import KINDS, Arrays, Record, unpack_blocks
+from dhyper.core import batching
+from dhyper.core.apply import Fitted, add_positions, check_voxels, find_subjects
+from dhyper.core.arrays import spread
+from dhyper.core.batching import NOBODY, Cut
+from dhyper.core.blocks import Block, fetch, gather, streams
+from dhyper.core.memory import task_budget
+from dhyper.core.packs import KINDS, Arrays, Record, unpack_blocks
+from dhyper.core.products import project
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import compute, inline, lazy_array, share
 from dhyper.errors import listing, warn
-from dhyper.kernels.arrays import spread
-from dhyper.kernels.products import project
 from dhyper.store.model import Model
 from dhyper.store.study import block_width
 
@@ -59,7 +60,7 @@ class Regions:
         has_piece = own.value("has_piece")
         return {r: region for r, region in self._layouts[layout].items() if has_piece[self._numbers[r]]}
 
-    def arrays(self, graph: Graph, own: Fitted, regions: Sequence[_Region]) -> Any:
+    def arrays(self, own: Fitted, regions: Sequence[_Region]) -> Any:
         """A task argument that arrives as the subject's arrays for each region."""
         blocks = []
         for kind in KINDS:
@@ -67,9 +68,9 @@ class Regions:
             ends = np.array([region.record["pages"][kind] for region in regions]) - [0, 1]
             spans = np.searchsorted(source.edges, ends, "right") - 1
             numbers = sorted({n for first, last in spans.tolist() for n in range(first, last + 1)})
-            blocks.append([source.blocks(graph, range(n, n + 1))[0] for n in numbers])
-        mean = own.whole(graph, "mean") if "mean" in own.part.arrays else None
-        return call(_unpack, tuple(regions), blocks, mean)
+            blocks.append([source.blocks(range(n, n + 1))[0] for n in numbers])
+        mean = own.whole("mean") if "mean" in own.part.arrays else None
+        return delayed(_unpack)(tuple(regions), blocks, mean)
 
 
 def _unpack(regions: Sequence[_Region], blocks: list[list[Block]], mean: np.ndarray | None) -> list[Arrays]:
@@ -86,11 +87,11 @@ def recentred(arrays: Arrays, mean: np.ndarray) -> Arrays:
 
 
 def to_components(
-    model: Model, prototype: Any, cohort: Cohort, min_coverage: float, aligner_of: Callable[[int], Any]
+    model: Model, prototype: Any, subjects: Subjects, min_coverage: float, aligner_of: Callable[[int], Any]
 ) -> tuple[da.Array, np.ndarray]:
     """The lazy (subject, time, component) array, and each subject's coverage, which is checked now."""
-    regions, n_times, budget = Regions(model, cohort.subjects), cohort.has_time.shape[1], task_budget()
-    coverage = check_voxels(cohort, regions.fitted, min_coverage)[0]
+    regions, n_times, budget = Regions(model, subjects.ids), subjects.has_time.shape[1], task_budget()
+    coverage = check_voxels(subjects, regions.fitted, min_coverage)[0]
     own_regions = [regions.of(own) for own in regions.fitted]
     widths = {
         r: max(own[r].columns.size if r in own else 0 for own in own_regions) for r in regions.components
@@ -101,39 +102,39 @@ def to_components(
     batches = batching.batch_regions({r: max(width, 1) for r, width in widths.items()}, most, large)
     small = {number: batch for number, batch in enumerate(batches) if batch[0] not in large}
     numbers = {region: number for number, batch in small.items() for region in batch}
-    wanted, shares = _survey(regions, cohort, numbers, min_coverage)
+    wanted, shares = _survey(regions, subjects, numbers, min_coverage)
 
-    graph, blocks = Graph(), np.empty((len(own_regions), 1, len(batches)), object)
+    blocks = np.empty((len(own_regions), 1, len(batches)), object)
     spans = [slice(regions.components[b[0]].start, regions.components[b[-1]].stop) for b in batches]
-    others = {} if is_linear(prototype) else _Other.by_batch(graph, model, prototype, small, budget)
-    rows = graph.share(batching.without_voxels(cohort)) if others else None
-    by_batch = graph.share(numbers)
-    for index, (subject, own) in enumerate(zip(cohort.subjects, regions.fitted, strict=True)):
-        positions = add_positions(graph, cohort, index, own)
-        owner = graph.add(_owners, positions, own.whole(graph, "voxel_region"), by_batch)
-        cuts = batching.add_cuts(graph, cohort, index, owner, wanted[index], once=True)
-        has_time = cohort.has_time[index]
+    others = {} if is_linear(prototype) else _Other.by_batch(model, prototype, small, budget)
+    rows = share(batching.without_voxels(subjects)) if others else None
+    by_batch = share(numbers)
+    for index, (subject, own) in enumerate(zip(subjects.ids, regions.fitted, strict=True)):
+        positions = add_positions(subjects, index, own)
+        owner = delayed(_owners)(positions, own.whole("voxel_region"), by_batch)
+        cuts = batching.add_cuts(subjects, index, owner, wanted[index], once=True)
+        has_time = subjects.has_time[index]
         for number, (batch, span) in enumerate(zip(batches, spans, strict=True)):
             mapped: Any = ()
             here = tuple(own_regions[index][r] for r in batch if shares[index].get(r))
             if number in cuts and has_time.any():
-                given = (here, regions.arrays(graph, own, here), cuts[number], positions)
+                given = (here, regions.arrays(own, here), cuts[number], positions)
                 code = {r: each for r, each in (model.live or {}).get(subject, {}).items() if r in batch}
                 mapped = (
-                    call(_Other.apply, others[number], rows, index, graph.share(code), *given)
+                    delayed(_Other.apply)(others[number], rows, index, share(code), *given)
                     if others
-                    else call(_project, *given)
+                    else delayed(_project)(*given)
                 )
-            blocks[index, 0, number] = graph.add(map_regions, mapped, span, has_time)
+            blocks[index, 0, number] = delayed(map_regions)(mapped, span, has_time)
     chunks = ((1,) * len(own_regions), (n_times,), tuple(int(span.stop - span.start) for span in spans))
-    values = graph.array("shared", blocks, chunks, np.float32)
+    values = lazy_array("shared", blocks, chunks, np.float32)
     if not large:
         return values, coverage
     parts = [values[..., span] for span in spans]
     for number in set(range(len(batches))) - small.keys():
         [region] = batches[number]
         if (present := np.array([bool(own.get(region)) for own in shares])).any():
-            own_values = aligner_of(region)._to_shared(batching.streamed_region(cohort, present), 0)[0]
+            own_values = aligner_of(region)._to_shared(batching.streamed_region(subjects, present), 0)[0]
             order = np.cumsum(present) - 1
             by_subject = [
                 own_values[n] if has else parts[number][i]
@@ -144,23 +145,21 @@ def to_components(
 
 
 def _survey(
-    regions: Regions, cohort: Cohort, numbers: Mapping[int, int], min_coverage: float
+    regions: Regions, subjects: Subjects, numbers: Mapping[int, int], min_coverage: float
 ) -> tuple[Any, Any]:
     """For each subject: the batches that want each block, and the share of each region that is present."""
-    graph, results = Graph(), []
-    shared = graph.share(numbers)
+    results = []
+    shared = share(numbers)
     for index, own in enumerate(regions.fitted):
-        vectors = [own.whole(graph, name) for name in ("voxel_region", "has_voxel")]
-        positions, edges = add_positions(graph, cohort, index, own), tuple(cohort.data[index].edges)
-        results.append(graph.add(_reach, positions, *vectors, shared, edges))
-    wanted, shares = zip(*graph.compute(results, "Matching regions"), strict=True)
-    low = [
-        (s, r) for s, own in zip(cohort.subjects, shares, strict=True) for r in own if own[r] < min_coverage
-    ]
+        vectors = [own.whole(name) for name in ("voxel_region", "has_voxel")]
+        positions, edges = add_positions(subjects, index, own), tuple(subjects.data[index].edges)
+        results.append(delayed(_reach)(positions, *vectors, shared, edges))
+    wanted, shares = zip(*compute(results, "Matching regions"), strict=True)
+    low = [(s, r) for s, own in zip(subjects.ids, shares, strict=True) for r in own if own[r] < min_coverage]
     if low:
-        subjects, ids = (listing(dict.fromkeys(each)) for each in zip(*low, strict=True))
+        subject_ids, ids = (listing(dict.fromkeys(each)) for each in zip(*low, strict=True))
         warn(
-            f"In region {ids}, subject {subjects} has less than {min_coverage} of the voxels that were fitted. "
+            f"In region {ids}, subject {subject_ids} has less than {min_coverage} of the voxels that were fitted. "
             "The others count as their mean, and a region that has none gives NaN."
         )
     return wanted, shares
@@ -211,16 +210,16 @@ class _Other(NamedTuple):
 
     @classmethod
     def by_batch(
-        cls, graph: Graph, model: Model, prototype: Any, batches: Mapping[int, list[int]], budget: int
+        cls, model: Model, prototype: Any, batches: Mapping[int, list[int]], budget: int
     ) -> dict[int, Any]:
         return {
-            number: graph.share(cls(prototype, {r: piece_of(model, r) for r in batch}, budget))
+            number: share(cls(prototype, {r: piece_of(model, r) for r in batch}, budget))
             for number, batch in batches.items()
         }
 
     def apply(
         self,
-        rows: Cohort,
+        rows: Subjects,
         position: int,
         code: Mapping[int, Any],
         regions: Sequence[_Region],
@@ -228,15 +227,15 @@ class _Other(NamedTuple):
         cuts: list[Cut],
         positions: np.ndarray,
     ) -> list[tuple[slice, np.ndarray]]:
-        mapped, chosen = [], np.arange(len(rows.subjects)) == position
+        mapped, chosen = [], np.arange(len(rows.ids)) == position
         for region, arrays, cut in zip(regions, found, _by_region(regions, cuts, positions), strict=True):
             with inline(self.budget), naming(region.id):
-                cohort = batching.region_cohort(rows, chosen, [cut], region.id)
-                names = {name: cohort.coords.variables[name] for name in ("subject", "geometry")}
-                live = {cohort.subjects[0]: code[region.id]} if region.id in code else {}
+                subjects = batching.region_subjects(rows, chosen, [cut], region.id)
+                names = {name: subjects.coords.variables[name] for name in ("subject", "geometry")}
+                live = {subjects.ids[0]: code[region.id]} if region.id in code else {}
                 aligner = self.pieces[region.id].aligner(self.prototype, [xr.Dataset(arrays | names)], live)
-                values = fetch(aligner._to_shared(cohort, 0)[0])
-            mapped.append((region.components, values[0, cohort.has_time[0]]))
+                values = fetch(aligner._to_shared(subjects, 0)[0])
+            mapped.append((region.components, values[0, subjects.has_time[0]]))
         return mapped
 
 
@@ -253,18 +252,18 @@ def to_region_voxels(model: Model, shared: Any, subjects: Sequence[str]) -> da.A
     n_voxels = max(part.sizes["voxel"] for part in model.parts)
     width = block_width(n_times, n_voxels)
     edges = [(start, min(start + width, n_voxels)) for start in range(0, n_voxels, width)]
-    graph, blocks = Graph(), np.empty((len(subjects), 1, len(edges)), object)
+    blocks = np.empty((len(subjects), 1, len(edges)), object)
     for index, (own, source) in enumerate(zip(regions.fitted, streams(shared), strict=True)):
         own_regions = regions.of(own).values()
         for number, (start, stop) in enumerate(edges):
             here = tuple(each for each in own_regions if each.columns[0] < stop and start <= each.columns[-1])
             given: Any = ((), (), ())
             if here:
-                values = source.covering(graph, here[0].components.start, here[-1].components.stop)
-                given = (here, regions.arrays(graph, own, here), values)
-            blocks[index, 0, number] = graph.add(_predict, *given, n_times, start, stop)
+                values = source.covering(here[0].components.start, here[-1].components.stop)
+                given = (here, regions.arrays(own, here), values)
+            blocks[index, 0, number] = delayed(_predict)(*given, n_times, start, stop)
     chunks = ((1,) * len(subjects), (n_times,), tuple(stop - start for start, stop in edges))
-    return graph.array("bold", blocks, chunks, np.float32)
+    return lazy_array("bold", blocks, chunks, np.float32)
 
 
 def _predict(

@@ -12,41 +12,41 @@ import numpy as np
 from dhyper.align.orthogonal import ProcrustesHyperalignment
 from dhyper.align.pieces import Piece, RegionFit
 from dhyper.align.summarised import Learned, Needs
-from dhyper.engine.batching import Cut, region_cohort
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.decompose import choose_routes, decompose
-from dhyper.engine.group import is_small
-from dhyper.engine.packs import Arrays
-from dhyper.engine.shelf import Shelves
+from dhyper.core import procrustes
+from dhyper.core.arrays import double, keep, namespace, spread, to_host
+from dhyper.core.batching import Cut, region_subjects
+from dhyper.core.decompose import choose_routes, decompose
+from dhyper.core.group import is_small
+from dhyper.core.linalg import norm
+from dhyper.core.packs import Arrays
+from dhyper.core.shelf import Shelves
+from dhyper.core.subjects import Subjects
+from dhyper.core.summary import Spectrum
+from dhyper.core.timing import baselines, signature
 from dhyper.errors import InputError, held_warnings
-from dhyper.kernels import procrustes
-from dhyper.kernels.arrays import double, keep, namespace, spread, to_host
-from dhyper.kernels.linalg import norm
-from dhyper.kernels.summary import Spectrum
-from dhyper.kernels.timing import baselines, signature
 
 _TRENDS = 10
 
 
 def shortcut(
-    prototype: Any, rows: Cohort, batch: Sequence[Cut]
+    prototype: Any, rows: Subjects, batch: Sequence[Cut]
 ) -> Callable[[Sequence[Cut]], RegionFit | None] | None:
     """The function from a region's cuts to its fit, unless the batch as a whole shows any fault."""
     if type(prototype) is not ProcrustesHyperalignment or not all(cut.present.any() for cut in batch):
         return None
     try:
         with held_warnings() as warnings, Shelves() as shelves:
-            cohort = prototype._prepared(region_cohort(rows, np.ones(len(batch), bool), batch, 0))
-            routes = choose_routes(cohort, None, exact=True)
-            prototype._group(cohort, decompose(cohort, routes, shelves), shelves, routes, Needs(None, 1))
+            subjects = prototype._prepared(region_subjects(rows, np.ones(len(batch), bool), batch, 0))
+            routes = choose_routes(subjects, None, exact=True)
+            prototype._group(subjects, decompose(subjects, routes, shelves), shelves, routes, Needs(None, 1))
     except InputError:
         return None
-    return None if warnings else partial(_fit, prototype, cohort, rows.has_time)
+    return None if warnings else partial(_fit, prototype, subjects, rows.has_time)
 
 
-def _fit(prototype: Any, cohort: Cohort, read: np.ndarray, cuts: Sequence[Cut]) -> RegionFit | None:
-    """`read` marks the rows that the cuts hold, and the cohort those to fit on."""
-    rows, present = cohort.has_time, np.array([cut.present for cut in cuts])
+def _fit(prototype: Any, subjects: Subjects, read: np.ndarray, cuts: Sequence[Cut]) -> RegionFit | None:
+    """`read` marks the rows that the cuts hold, and the subjects those to fit on."""
+    rows, present = subjects.has_time, np.array([cut.present for cut in cuts])
     sizes = present.sum(axis=1)
     width = int(sizes.min())
     k = int(prototype.n_components or width)
@@ -59,7 +59,7 @@ def _fit(prototype: Any, cohort: Cohort, read: np.ndarray, cuts: Sequence[Cut]) 
         x = x - mean
         # The voxels are no orthonormal basis, but they give the same inner products.
         factor = Spectrum(x, namespace(x).ones_like(mean), used, x.shape[1], norm(x) ** 2)
-        if any(baselines(factor, cohort.coords["run"].values, timed=True)):
+        if any(baselines(factor, subjects.coords["run"].values, timed=True)):
             return None
         series.append(spread(x, used, 0).T)
         means.append(to_host(mean))
@@ -80,11 +80,11 @@ def _fit(prototype: Any, cohort: Cohort, read: np.ndarray, cuts: Sequence[Cut]) 
         "parameters": {"n_components": prototype.n_components and k, "n_iter": int(prototype.n_iter)},
         "facts": {},
         "needs": Needs(prototype.n_components and k, width, exact=True)._asdict(),
-        "numbered": cohort.numbered,
+        "numbered": subjects.numbered,
         "one_layout": True,
     }
     trends = signature([found.principal[:, :_TRENDS]])
-    state = prototype._state(cohort, Learned(found.template, k, {}), trends)
+    state = prototype._state(subjects, Learned(found.template, k, {}), trends)
     state = {name: ((dims,) if isinstance(dims, str) else dims, x) for name, (dims, x) in state.items()}
     return RegionFit(Piece(settings, state), k, arrays, rows, {})
 

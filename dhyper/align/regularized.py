@@ -10,8 +10,7 @@ import numpy as np
 from dhyper.align.choice import check_penalty, choose, penalties
 from dhyper.align.summarised import Learned, Needs
 from dhyper.align.timed import TimedAligner
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.group import (
+from dhyper.core.group import (
     Group,
     check_merge,
     measure_ranks,
@@ -20,12 +19,13 @@ from dhyper.engine.group import (
     shared_rank,
     solve_template,
 )
-from dhyper.engine.maps import Rule
-from dhyper.engine.tuning import MOST_COMPONENTS
+from dhyper.core.lenses import Lens
+from dhyper.core.maps import Rule
+from dhyper.core.subjects import Subjects
+from dhyper.core.summary import Penalty
+from dhyper.core.template import ridge_weights, whitened_weights
+from dhyper.core.tuning import MOST_COMPONENTS
 from dhyper.errors import InputError, check_choice, check_count
-from dhyper.kernels.lenses import Lens
-from dhyper.kernels.summary import Penalty
-from dhyper.kernels.template import ridge_weights, whitened_weights
 
 
 class RegularizedHyperalignment(TimedAligner):
@@ -78,16 +78,18 @@ class RegularizedHyperalignment(TimedAligner):
     def solver_(self) -> str:
         return self._fitted.settings["facts"]["solver"]
 
-    def _check(self, cohort: Cohort) -> Needs:
+    def _check(self, subjects: Subjects) -> Needs:
         check_count("n_components", self.n_components, "auto")
         check_penalty(self.ridge, self.epsilon)
         check_choice("constraint", self.constraint, "template", "subject")
         check_choice("solver", self.solver, "auto", "exact", "incremental", "randomized")
         k = None if self.n_components == "auto" else int(self.n_components)
         check_count("rank", self.rank, None, least=k or 1)
-        most = k or min(MOST_COMPONENTS, self.rank or MOST_COMPONENTS, shared_rank(cohort.n_voxels))
-        exact = self._is_exact(cohort.has_time.shape[1])
-        check_merge(cohort, most, self.rank, exact=exact, advice="Use solver='incremental' or 'randomized'. ")
+        most = k or min(MOST_COMPONENTS, self.rank or MOST_COMPONENTS, shared_rank(subjects.n_voxels))
+        exact = self._is_exact(subjects.has_time.shape[1])
+        check_merge(
+            subjects, most, self.rank, exact=exact, advice="Use solver='incremental' or 'randomized'. "
+        )
         return Needs(k, most, self.rank, self.solver == "exact", randomized=self.solver == "randomized")
 
     def _is_exact(self, n_times: int) -> bool:

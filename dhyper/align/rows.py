@@ -7,30 +7,28 @@ import pandas as pd
 import xarray as xr
 from scipy.sparse.csgraph import connected_components
 
-from dhyper.engine.cohort import Cohort
+from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError, listing
 from dhyper.guard.duplicates import check_distinct_scans
 
 _LEAST_ROWS = 2
 
 
-def shared_rows(cohort: Cohort) -> Cohort:
-    """The cohort without the rows that only one subject has, which say nothing about alignment."""
-    if cohort.guarded:
-        check_distinct_scans(cohort)
-    has_time = cohort.has_time & (cohort.has_time.sum(axis=0) > 1)
-    check_rows(cohort.subjects, has_time, "that another subject has too")
+def shared_rows(subjects: Subjects) -> Subjects:
+    """The subjects without the rows that only one subject has, which say nothing about alignment."""
+    if subjects.guarded:
+        check_distinct_scans(subjects)
+    has_time = subjects.has_time & (subjects.has_time.sum(axis=0) > 1)
+    check_rows(subjects.ids, has_time, "that another subject has too")
     present = has_time.astype(np.float32)
     n_groups, group = connected_components(present @ present.T, directed=False)
     if n_groups > 1:
-        apart = [
-            subject for subject, number in zip(cohort.subjects, group, strict=True) if number != group[0]
-        ]
+        apart = [subject for subject, number in zip(subjects.ids, group, strict=True) if number != group[0]]
         raise InputError(
-            f"Subject {listing(apart)} shares no time point with {cohort.subjects[0]!r}, not even through "
+            f"Subject {listing(apart)} shares no time point with {subjects.ids[0]!r}, not even through "
             "others, so no one space can hold them. Fit the groups apart."
         )
-    return cohort.with_rows(has_time)
+    return subjects.with_rows(has_time)
 
 
 def check_rows(subjects: list[str], has_time: np.ndarray, which: str) -> None:
@@ -55,10 +53,10 @@ def common_labels(
     return common
 
 
-def template_rows(cohort: Cohort, state: xr.Dataset, *, numbered: bool) -> np.ndarray:
-    """For each of the cohort's rows, the template's row of the same moment, or -1."""
-    n, n_fitted = cohort.has_time.shape[1], state.sizes["time"]
-    if not (numbered and cohort.numbered):
+def template_rows(subjects: Subjects, state: xr.Dataset, *, numbered: bool) -> np.ndarray:
+    """For each of the subjects' rows, the template's row of the same moment, or -1."""
+    n, n_fitted = subjects.has_time.shape[1], state.sizes["time"]
+    if not (numbered and subjects.numbered):
         if n != n_fitted:
             raise InputError(
                 f"The template has {n_fitted} time points and the new subjects have {n}. "
@@ -67,7 +65,7 @@ def template_rows(cohort: Cohort, state: xr.Dataset, *, numbered: bool) -> np.nd
         return np.arange(n)
     own, fitted = (
         pd.MultiIndex.from_arrays([each["run_name"].values, each["run_row"].values])
-        for each in (cohort.coords, state)
+        for each in (subjects.coords, state)
     )
     if own.equals(fitted):
         return np.arange(n)

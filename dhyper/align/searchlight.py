@@ -17,22 +17,22 @@ from dhyper.align.anatomy import all_voxels, check_grid, find_structures
 from dhyper.align.base import Aligner
 from dhyper.align.rows import check_rows, common_labels, shared_rows, template_rows
 from dhyper.align.voxels import voxel_coords, voxel_fields, with_part
-from dhyper.engine.apply import check_voxels
-from dhyper.engine.blocks import fetch, fetch_rows
-from dhyper.engine.cohort import Cohort, as_cohort
-from dhyper.engine.decompose import Route, choose_routes, decompose
-from dhyper.engine.inspection import inspect
-from dhyper.engine.searchlight_apply import apply_maps, fitted_subjects, sparse_map
-from dhyper.engine.searchlight_fit import Fit, check_size, frozen_template
-from dhyper.engine.searchlights import Searchlights, place
-from dhyper.engine.shelf import Shelves
-from dhyper.engine.tiles import Layout, Reader
+from dhyper.core.apply import check_voxels
+from dhyper.core.blocks import fetch, fetch_rows
+from dhyper.core.decompose import Route, choose_routes, decompose
+from dhyper.core.inspection import inspect
+from dhyper.core.searchlight_apply import apply_maps, fitted_subjects, sparse_map
+from dhyper.core.searchlight_fit import Fit, check_size, frozen_template
+from dhyper.core.searchlights import Searchlights, place
+from dhyper.core.shelf import Shelves
+from dhyper.core.subjects import Subjects, as_subjects
+from dhyper.core.tiles import Layout, Reader
 from dhyper.errors import DataWarning, InputError, check_count, check_positive, listing, warn
 from dhyper.guard.marks import mark_rows, seen_rows
 from dhyper.guard.outputs import noting_marks
-from dhyper.store.draft import Draft, check_target
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, joined, read_model, write_model
+from dhyper.store.new_store import NewStore, check_target
 
 _DIMS = ("subject", "time", "voxel")
 _TIME_FIELDS = ("time", "run", "run_name", "run_row", "t_r")
@@ -126,46 +126,48 @@ class SearchlightAlignment(Aligner):
         parameters = self._parameters()
         if store is not None:
             check_target(store, "model", overwrite=overwrite)
-        cohort, labels, lights, routes = self._sized(self._cohort(X, y))
-        coords, reader = cohort.coords, Reader(cohort, lights)
+        subjects, labels, lights, routes = self._sized(self._subjects(X, y))
+        coords, reader = subjects.coords, Reader(subjects, lights)
         with ExitStack() as stack:
-            draft = None
+            new_store = None
             if store is not None:
-                key = tokenize(cohort.token(), coords["voxel_id"].data, lights.arrays(), routes, __version__)
+                key = tokenize(
+                    subjects.token(), coords["voxel_id"].data, lights.arrays(), routes, __version__
+                )
                 resume_key = f"searchlight-{key}-{self.n_iter}"
-                draft = stack.enter_context(Draft(store, "model", overwrite=overwrite, resume_key=resume_key))
-            n_subjects, n_rows = cohort.has_time.shape
-            check_size(lights, n_subjects, n_rows, draft, "Pass store= to fit.")
-            shelves = stack.enter_context(Shelves(draft.scratch if draft else None))
-            signature = _inspect(cohort, routes, shelves, None)
-            fit = Fit(reader, lights, shelves, draft)
+                new_store = stack.enter_context(
+                    NewStore(store, "model", overwrite=overwrite, resume_key=resume_key)
+                )
+            n_subjects, n_rows = subjects.has_time.shape
+            check_size(lights, n_subjects, n_rows, new_store, "Pass store= to fit.")
+            shelves = stack.enter_context(Shelves(new_store.scratch if new_store else None))
+            signature = _inspect(subjects, routes, shelves, None)
+            fit = Fit(reader, lights, shelves, new_store)
             template = fit.refine(self.n_iter)
             part = _part(reader, lights, fit.make_maps(partial(fit.by_tile, template)))
             state: dict[str, Any] = {name: ("time", coords[name].values) for name in _TIME_FIELDS}
             state |= {name: coords[name].variable for name in ("region", "region_name") if name in coords}
             state |= {"label": ("time", labels), "signature": (("time", "trend"), signature)}
-            state["shared_rows"] = ("time", cohort.has_time.any(axis=0))
+            state["shared_rows"] = ("time", subjects.has_time.any(axis=0))
             settings = {
                 "estimator": type(self).__name__,
                 "parameters": parameters,
                 "facts": {},
-                "numbered": cohort.numbered,
+                "numbered": subjects.numbered,
                 "one_layout": True,
             }
             model = Model(settings, xr.Dataset(state | lights.arrays() | fit.keep(template)), [part])
-            self._model = read_model(write_model(draft, model)) if draft else model
+            self._model = read_model(write_model(new_store, model)) if new_store else model
         return self
 
-    def _sized(self, cohort: Cohort) -> tuple[Cohort, np.ndarray, Searchlights, list[Route]]:
-        """The cohort with just the rows to fit on, their labels, and how it is cut up. No data is read."""
-        if len(cohort.subjects) < 2:
-            raise InputError(f"Searchlights align 2 or more subjects, not only {listing(cohort.subjects)}.")
-        cohort = shared_rows(cohort)
-        coords = cohort.coords
-        labels = common_labels(
-            cohort.subjects, coords["label"].values, cohort.has_time, coords["time"].values
-        )
-        return cohort, labels, self._place(cohort), _routes(cohort)
+    def _sized(self, subjects: Subjects) -> tuple[Subjects, np.ndarray, Searchlights, list[Route]]:
+        """The subjects with just the rows to fit on, their labels, and how it is cut up. No data is read."""
+        if len(subjects.ids) < 2:
+            raise InputError(f"Searchlights align 2 or more subjects, not only {listing(subjects.ids)}.")
+        subjects = shared_rows(subjects)
+        coords = subjects.coords
+        labels = common_labels(subjects.ids, coords["label"].values, subjects.has_time, coords["time"].values)
+        return subjects, labels, self._place(subjects), _routes(subjects)
 
     def _parameters(self) -> dict[str, Any]:
         """Checked, and as they are stored."""
@@ -180,10 +182,10 @@ class SearchlightAlignment(Aligner):
         spacing = None if self.spacing is None else float(self.spacing)
         return {"radius": float(self.radius), "spacing": spacing, "n_iter": int(self.n_iter)}
 
-    def _place(self, cohort: Cohort) -> Searchlights:
-        grid, n_rows = str(cohort.coords["geometry"].values[0]), cohort.has_time.shape[1]
-        check_grid(cohort, grid, f"subject {cohort.subjects[0]!r}")
-        voxel_id = all_voxels(cohort)
+    def _place(self, subjects: Subjects) -> Searchlights:
+        grid, n_rows = str(subjects.coords["geometry"].values[0]), subjects.has_time.shape[1]
+        check_grid(subjects, grid, f"subject {subjects.ids[0]!r}")
+        voxel_id = all_voxels(subjects)
         structures = find_structures(grid, voxel_id, self.meshes)
         lights = place(voxel_id, structures, float(self.radius), float(self.spacing or self.radius), n_rows)
         lights.check_memory(n_rows, _SMALLER)
@@ -195,28 +197,26 @@ class SearchlightAlignment(Aligner):
         Rows are matched by run name and place in the run. Rows and voxels that the template lacks are not used.
         """
         model = self._fitted
-        state, cohort = model.state, self._cohort(X, y)
-        if known := sorted(set(cohort.subjects) & set(self.subjects_)):
+        state, subjects = model.state, self._subjects(X, y)
+        if known := sorted(set(subjects.ids) & set(self.subjects_)):
             raise InputError(f"Subject {listing(known)} is in the model already. Select the new ones.")
-        check_grid(cohort, model.parts[0]["geometry"].values[0], "the model")
-        rows = template_rows(cohort, state, numbered=model.settings["numbered"])
+        check_grid(subjects, model.parts[0]["geometry"].values[0], "the model")
+        rows = template_rows(subjects, state, numbered=model.settings["numbered"])
         usable = (rows >= 0) & state["shared_rows"].values[rows]
-        cohort = cohort.with_rows(cohort.has_time & usable)
-        check_rows(cohort.subjects, cohort.has_time, "that the template has too")
+        subjects = subjects.with_rows(subjects.has_time & usable)
+        check_rows(subjects.ids, subjects.has_time, "that the template has too")
         common_labels(
-            ["the template", *cohort.subjects],
-            np.vstack([state["label"].values[rows], cohort.coords["label"].values]),
-            np.vstack([usable, cohort.has_time]),
-            cohort.coords["time"].values,
+            ["the template", *subjects.ids],
+            np.vstack([state["label"].values[rows], subjects.coords["label"].values]),
+            np.vstack([usable, subjects.has_time]),
+            subjects.coords["time"].values,
         )
         lights = Searchlights.of(state)
         lights.check_memory(rows.size, "Select the template's time points. ")
-        check_size(
-            lights, len(cohort.subjects), 0, None, "Add fewer at a time, and save the model in between."
-        )
-        reader = Reader(cohort, lights)
+        check_size(lights, len(subjects.ids), 0, None, "Add fewer at a time, and save the model in between.")
+        reader = Reader(subjects, lights)
         with Shelves() as shelves:
-            _inspect(cohort, _routes(cohort), shelves, state["signature"].values[rows] * usable[:, None])
+            _inspect(subjects, _routes(subjects), shelves, state["signature"].values[rows] * usable[:, None])
             template = frozen_template(lights, state["template"].data, rows)
             maps = Fit(reader, lights, shelves, None).make_maps(template)
         self._model = with_part(model, _part(reader, lights, maps))
@@ -231,17 +231,17 @@ class SearchlightAlignment(Aligner):
         coordinate gives the share that is present, which must reach `min_coverage`. A voxel that is absent
         or was not fitted is NaN, and False in `has_voxel`. The marks and checks are those of any aligner.
         """
-        cohort = self._cohort(X)
-        values, coverage = self._apply(cohort, None, min_coverage)
-        marks = self._marks(cohort, check_scale, check_people)
-        own = voxel_coords(self._fitted, cohort.subjects)
-        vectors = [each[name].data for each in (cohort.coords, own) for name in ("voxel_id", "has_voxel")]
+        subjects = self._subjects(X)
+        values, coverage = self._apply(subjects, None, min_coverage)
+        marks = self._marks(subjects, check_scale, check_people)
+        own = voxel_coords(self._fitted, subjects.ids)
+        vectors = [each[name].data for each in (subjects.coords, own) for name in ("voxel_id", "has_voxel")]
         has_voxel = [
             present & np.isin(ids, fitted_ids[fitted])
             for ids, present, fitted_ids, fitted in zip(*map(fetch_rows, vectors), strict=True)
         ]
-        coords = _coords(cohort, _DIMS) | {
-            "has_voxel": cohort.coords["has_voxel"].variable.copy(data=np.array(has_voxel)),
+        coords = _coords(subjects, _DIMS) | {
+            "has_voxel": subjects.coords["has_voxel"].variable.copy(data=np.array(has_voxel)),
             "coverage": xr.Variable("subject", coverage),
         }
         return noting_marks(xr.DataArray(values, coords | marks.coordinates(), _DIMS, "shared"))
@@ -257,44 +257,44 @@ class SearchlightAlignment(Aligner):
                 "inverse_transform takes a DataArray with its subjects and voxel_id, as transform gives. "
                 "For the template, use template_.expand_dims(subject=model.subjects_)."
             )
-        cohort = as_cohort(shared)
-        own = (
-            voxel_coords(self._fitted, cohort.subjects) if set(cohort.subjects) <= set(self.subjects_) else {}
-        )
-        values, coverage = self._apply(cohort, own, min_coverage)
-        coords = _coords(cohort, _DIMS[:2]) | own | {"coverage": ("subject", coverage)}
-        marks = mark_rows(replace(cohort, guarded=False), self._fitted.parts)  # these are not its voxels
+        subjects = as_subjects(shared)
+        own = voxel_coords(self._fitted, subjects.ids) if set(subjects.ids) <= set(self.subjects_) else {}
+        values, coverage = self._apply(subjects, own, min_coverage)
+        coords = _coords(subjects, _DIMS[:2]) | own | {"coverage": ("subject", coverage)}
+        marks = mark_rows(replace(subjects, guarded=False), self._fitted.parts)  # these are not its voxels
         return noting_marks(xr.DataArray(values, coords | marks.coordinates(), _DIMS, "bold"))
 
-    def _apply(self, cohort: Cohort, back_to: Any, min_coverage: float) -> tuple[Any, np.ndarray]:
-        """Into the shared space, in the cohort's own columns; or out of it, into these voxel coordinates."""
+    def _apply(self, subjects: Subjects, back_to: Any, min_coverage: float) -> tuple[Any, np.ndarray]:
+        """Into the shared space, in the subjects' own columns; or out of it, into these voxel coordinates."""
         check_positive("min_coverage", min_coverage, 0, 0.0)
         if min_coverage > 1:
             raise InputError(f"min_coverage is a share, so at most 1, not {min_coverage!r}.")
-        fitted = fitted_subjects(self._fitted.parts, cohort.subjects)
-        coverage, _ = check_voxels(cohort, fitted, min_coverage)
+        fitted = fitted_subjects(self._fitted.parts, subjects.ids)
+        coverage, _ = check_voxels(subjects, fitted, min_coverage)
         lights = Searchlights.of(self._fitted.state)
-        reader, inverse = Reader(cohort, lights), back_to is not None
+        reader, inverse = Reader(subjects, lights), back_to is not None
         into = Layout(lights, back_to) if inverse else reader.layout
-        n_voxels = (back_to if inverse else cohort.coords)["voxel_id"].shape[1]
+        n_voxels = (back_to if inverse else subjects.coords)["voxel_id"].shape[1]
         return apply_maps(reader, lights, fitted, into, n_voxels, inverse=inverse), coverage
 
 
-def _coords(cohort: Cohort, dims: tuple[str, ...]) -> dict[Any, Any]:
-    return {name: each.variable for name, each in cohort.coords.coords.items() if set(each.dims) <= set(dims)}
+def _coords(subjects: Subjects, dims: tuple[str, ...]) -> dict[Any, Any]:
+    return {
+        name: each.variable for name, each in subjects.coords.coords.items() if set(each.dims) <= set(dims)
+    }
 
 
-def _routes(cohort: Cohort) -> list[Route]:
+def _routes(subjects: Subjects) -> list[Route]:
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the maps use no summary
-        return choose_routes(cohort, _INSPECTED_RANK, exact=False, longest=_INSPECTED_ROWS)
+        return choose_routes(subjects, _INSPECTED_RANK, exact=False, longest=_INSPECTED_ROWS)
 
 
 def _inspect(
-    cohort: Cohort, routes: list[Route], shelves: Shelves, signature: np.ndarray | None
+    subjects: Subjects, routes: list[Route], shelves: Shelves, signature: np.ndarray | None
 ) -> np.ndarray | None:
     """One quick pass that finds stray values, lags and baselines before the long work."""
-    shelf = decompose(cohort, routes, shelves)
-    _, found, baselines = inspect(shelf, cohort.coords["run"].values, 1, timed=True, reference=signature)
+    shelf = decompose(subjects, routes, shelves)
+    _, found, baselines = inspect(shelf, subjects.coords["run"].values, 1, timed=True, reference=signature)
     if signature is None and baselines.dwarfing:
         raise InputError(
             "The runs differ in their baselines, which searchlights would align instead of the signal. "
@@ -305,13 +305,13 @@ def _inspect(
 
 def _part(reader: Reader, lights: Searchlights, maps: xr.Dataset) -> xr.Dataset:
     """The model's arrays for these subjects. Warns of what could not be fitted."""
-    cohort = reader.cohort
-    fields = voxel_fields(cohort, lazy=False)
+    subjects = reader.subjects
+    fields = voxel_fields(subjects, lazy=False)
     fitted = maps["scale"].values > 0
     has_voxel = np.zeros(fields["has_voxel"].shape, bool)
     for own, columns, used in zip(has_voxel, reader.layout.each(), fitted, strict=True):
         own[columns[used]] = True
-    if none := [subject for subject, own in zip(cohort.subjects, has_voxel, strict=True) if not own.any()]:
+    if none := [subject for subject, own in zip(subjects.ids, has_voxel, strict=True) if not own.any()]:
         raise InputError(
             f"Subject {listing(none)} has no voxel that varies and is in the template. Check masks."
         )
@@ -319,22 +319,22 @@ def _part(reader: Reader, lights: Searchlights, maps: xr.Dataset) -> xr.Dataset:
     if lost.any():
         warn(
             f"Voxels that are constant in the fitted rows, or outside the template, are left out: "
-            f"{_by_subject(cohort, lost)}. They are NaN in the shared space."
+            f"{_by_subject(subjects, lost)}. They are NaN in the shared space."
         )
     counts = np.array([lights.count(used) for used in fitted])
     in_mask = np.array([np.isin(lights.centre, ids) for ids in fields["voxel_id"].values])
     if (constant := (in_mask & (counts == 0)).sum(axis=1)).any():
         warn(
-            f"Some searchlights are constant, and have nothing to align: {_by_subject(cohort, constant)}. "
+            f"Some searchlights are constant, and have nothing to align: {_by_subject(subjects, constant)}. "
             "The others are fitted. searchlights_ shows which."
         )
     fields |= {
         "has_voxel": xr.Variable(_DIMS[::2], has_voxel),
         "n_fitted": xr.Variable(("subject", "searchlight"), counts),
     }
-    return maps.assign(fields | seen_rows(cohort))
+    return maps.assign(fields | seen_rows(subjects))
 
 
-def _by_subject(cohort: Cohort, counts: np.ndarray) -> str:
+def _by_subject(subjects: Subjects, counts: np.ndarray) -> str:
     some = np.flatnonzero(counts)
-    return f"{listing(counts[some])} in subject {listing(cohort.subjects[index] for index in some)}"
+    return f"{listing(counts[some])} in subject {listing(subjects.ids[index] for index in some)}"

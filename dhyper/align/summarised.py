@@ -15,21 +15,21 @@ from dask.tokenize import tokenize
 from dhyper._version import __version__
 from dhyper.align.base import Aligner
 from dhyper.align.voxels import voxel_fields, with_part
-from dhyper.engine.cohort import Cohort, as_cohort
-from dhyper.engine.decompose import LONGEST_EXACT, Route, choose_routes, decompose
-from dhyper.engine.group import Group, measure_ranks, shared_rank
-from dhyper.engine.inspection import inspect
-from dhyper.engine.maps import Output, Rule, check_model_size, make_maps
-from dhyper.engine.shelf import Shelf, Shelves
-from dhyper.engine.survey import warn_frozen
+from dhyper.core.arrays import to_host
+from dhyper.core.decompose import LONGEST_EXACT, Route, choose_routes, decompose
+from dhyper.core.group import Group, measure_ranks, shared_rank
+from dhyper.core.inspection import inspect
+from dhyper.core.maps import Output, Rule, check_model_size, make_maps
+from dhyper.core.shelf import Shelf, Shelves
+from dhyper.core.subjects import Subjects, as_subjects
+from dhyper.core.summary import Fold
+from dhyper.core.survey import warn_frozen
+from dhyper.core.timing import without_baselines
 from dhyper.errors import InputError, RankError, listing, warn
 from dhyper.guard.marks import seen_rows
-from dhyper.kernels.arrays import to_host
-from dhyper.kernels.summary import Fold
-from dhyper.kernels.timing import without_baselines
-from dhyper.store.draft import Draft, check_target
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
+from dhyper.store.new_store import NewStore, check_target
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -44,9 +44,9 @@ class Needs(NamedTuple):
     linear: bool = True  # whether a subject's rank bounds the components
     randomized: bool = False  # whether to take a randomized decomposition even of a short series
 
-    def routes(self, cohort: Cohort) -> list[Route]:
+    def routes(self, subjects: Subjects) -> list[Route]:
         return choose_routes(
-            cohort, self.rank, exact=self.exact, longest=0 if self.randomized else LONGEST_EXACT
+            subjects, self.rank, exact=self.exact, longest=0 if self.randomized else LONGEST_EXACT
         )
 
 
@@ -61,7 +61,7 @@ class Learned(NamedTuple):
 class Source(NamedTuple):
     """What is summarised, which is the voxels unless an aligner makes features of them."""
 
-    cohort: Cohort
+    subjects: Subjects
     arrays: Mapping[str, Any] = _NOTHING  # for the model's part
     live: Mapping[str, Any] = _NOTHING  # code, by subject
 
@@ -71,7 +71,7 @@ class SummarisedAligner(Aligner):
 
     _timed: ClassVar[bool] = True  # whether row t is the same moment for everyone
 
-    def _check(self, cohort: Cohort) -> Needs:
+    def _check(self, subjects: Subjects) -> Needs:
         """Refuse bad parameters, and data that they cannot fit. No data has been read."""
         raise NotImplementedError
 
@@ -82,15 +82,15 @@ class SummarisedAligner(Aligner):
         """The function from a subject's summary and the template to its weights. It is sent to workers."""
         raise NotImplementedError
 
-    def _prepared(self, cohort: Cohort) -> Cohort:
-        """The cohort with just the rows to fit on."""
+    def _prepared(self, subjects: Subjects) -> Subjects:
+        """The subjects with just the rows to fit on."""
         raise NotImplementedError
 
-    def _state(self, cohort: Cohort, learned: Learned, signature: np.ndarray | None) -> dict[str, Any]:
+    def _state(self, subjects: Subjects, learned: Learned, signature: np.ndarray | None) -> dict[str, Any]:
         """The arrays that hold the template."""
         raise NotImplementedError
 
-    def _meet(self, cohort: Cohort) -> tuple[Cohort, np.ndarray, np.ndarray | None]:
+    def _meet(self, subjects: Subjects) -> tuple[Subjects, np.ndarray, np.ndarray | None]:
         """New subjects with just the rows to calibrate on, and the template and its signature for them."""
         raise NotImplementedError
 
@@ -117,19 +117,21 @@ class SummarisedAligner(Aligner):
         """
         if store is not None:
             check_target(store, "model", overwrite=overwrite)
-        cohort, source, needs = self._admit(self._cohort(X, y))
-        routes = needs.routes(source.cohort)
+        subjects, source, needs = self._admit(self._subjects(X, y))
+        routes = needs.routes(source.subjects)
         with ExitStack() as stack:
-            draft = None
+            new_store = None
             if store is not None:
-                key = tokenize(source.cohort.token(), routes, __version__)
-                draft = stack.enter_context(Draft(store, "model", overwrite=overwrite, resume_key=key))
+                key = tokenize(source.subjects.token(), routes, __version__)
+                new_store = stack.enter_context(NewStore(store, "model", overwrite=overwrite, resume_key=key))
             output = self._output(needs.components or needs.most_components)
-            check_model_size(source.cohort, output, draft, "Pass store= to fit, or fewer components.")
-            seen = seen_rows(cohort)  # it refuses one person under two ids, so it comes before the long work
-            shelves = stack.enter_context(Shelves(draft.scratch if draft else None))
-            shelf = decompose(source.cohort, routes, shelves)
-            group, signature = self._group(source.cohort, shelf, shelves, routes, needs)
+            check_model_size(source.subjects, output, new_store, "Pass store= to fit, or fewer components.")
+            seen = seen_rows(
+                subjects
+            )  # it refuses one person under two ids, so it comes before the long work
+            shelves = stack.enter_context(Shelves(new_store.scratch if new_store else None))
+            shelf = decompose(source.subjects, routes, shelves)
+            group, signature = self._group(source.subjects, shelf, shelves, routes, needs)
             learned = self._learn(group)
             _warn_of_low_ranks(group, needs, learned.n_components)
             settings = {
@@ -137,18 +139,18 @@ class SummarisedAligner(Aligner):
                 "parameters": self._stored_parameters(),
                 "facts": learned.facts,
                 "needs": needs._asdict(),
-                "numbered": cohort.numbered,
+                "numbered": subjects.numbered,
                 "one_layout": True,
             }
             table = {
-                name: cohort.coords[name].variable
+                name: subjects.coords[name].variable
                 for name in ("region", "region_name")
-                if name in cohort.coords
+                if name in subjects.coords
             }
-            state = xr.Dataset(self._state(cohort, learned, signature) | table | dict(learned.arrays))
-            part = self._part(cohort, source, shelf, learned, draft).assign(seen)
+            state = xr.Dataset(self._state(subjects, learned, signature) | table | dict(learned.arrays))
+            part = self._part(subjects, source, shelf, learned, new_store).assign(seen)
             model = self._completed(Model(json.loads(json.dumps(settings, default=_plain)), state, [part]))
-            self._model = (read_model(write_model(draft, model)) if draft else model)._replace(
+            self._model = (read_model(write_model(new_store, model)) if new_store else model)._replace(
                 live=dict(source.live)
             )
         return self
@@ -159,44 +161,44 @@ class SummarisedAligner(Aligner):
         Rows of a study are matched to a template over time by run name and place in the run; others are not used.
         """
         model, k = self._fitted, self.n_components_
-        cohort = self._cohort(X, y)
-        if known := sorted(set(cohort.subjects) & set(self.subjects_)):
+        subjects = self._subjects(X, y)
+        if known := sorted(set(subjects.ids) & set(self.subjects_)):
             raise InputError(f"The model has subject {listing(known)} already. Select the new ones.")
-        cohort, template, signature = self._meet(cohort)
-        source = self._source(cohort)
+        subjects, template, signature = self._meet(subjects)
+        source = self._source(subjects)
         needs = Needs(**model.settings["needs"])._replace(components=None, most_components=k)
         advice = "Add fewer at a time, and save the model in between."
-        check_model_size(source.cohort, self._output(k), None, advice)
-        seen = seen_rows(cohort)
+        check_model_size(source.subjects, self._output(k), None, advice)
+        seen = seen_rows(subjects)
         with Shelves() as shelves:
-            routes = needs.routes(source.cohort)
-            shelf = decompose(source.cohort, routes, shelves)
-            group, _ = self._group(source.cohort, shelf, shelves, routes, needs, signature)
+            routes = needs.routes(source.subjects)
+            shelf = decompose(source.subjects, routes, shelves)
+            group, _ = self._group(source.subjects, shelf, shelves, routes, needs, signature)
             _warn_of_low_ranks(group, needs, k)
-            part = self._part(cohort, source, shelf, Learned(template, k, model.settings["facts"]), None)
+            part = self._part(subjects, source, shelf, Learned(template, k, model.settings["facts"]), None)
         self._model = self._completed(with_part(model, part.assign(seen)))._replace(
             live={**(model.live or {}), **source.live}
         )
         return self
 
-    def _cohort(self, X: Any, y: Any = None) -> Cohort:
-        return as_cohort(X, y, ragged=not self._timed)
+    def _subjects(self, X: Any, y: Any = None) -> Subjects:
+        return as_subjects(X, y, ragged=not self._timed)
 
-    def _admit(self, cohort: Cohort) -> tuple[Cohort, Source, Needs]:
-        if len(cohort.subjects) < 2:
+    def _admit(self, subjects: Subjects) -> tuple[Subjects, Source, Needs]:
+        if len(subjects.ids) < 2:
             raise InputError(
-                f"Alignment needs at least 2 subjects, and there is only {listing(cohort.subjects)}."
+                f"Alignment needs at least 2 subjects, and there is only {listing(subjects.ids)}."
             )
-        cohort = self._prepared(cohort)
-        needs = self._check(cohort)
-        source = self._source(cohort)
-        if source.cohort is not cohort:
-            needs = self._check(source.cohort)
-        _check_size(source.cohort, needs)
-        return cohort, source, needs
+        subjects = self._prepared(subjects)
+        needs = self._check(subjects)
+        source = self._source(subjects)
+        if source.subjects is not subjects:
+            needs = self._check(source.subjects)
+        _check_size(source.subjects, needs)
+        return subjects, source, needs
 
-    def _source(self, cohort: Cohort) -> Source:
-        return Source(cohort)
+    def _source(self, subjects: Subjects) -> Source:
+        return Source(subjects)
 
     def _output(self, k: int) -> Output:
         return Output(k)
@@ -216,7 +218,7 @@ class SummarisedAligner(Aligner):
 
     def _group(
         self,
-        cohort: Cohort,
+        subjects: Subjects,
         shelf: Shelf,
         shelves: Shelves,
         routes: list[Route],
@@ -227,18 +229,18 @@ class SummarisedAligner(Aligner):
 
         A template over time is learned without the baselines of runs, so the maps take those to nothing shared.
         """
-        if not cohort.numbered:  # a study was checked when it was ingested
+        if not subjects.numbered:  # a study was checked when it was ingested
             for subject, ids in zip(
-                cohort.subjects, cohort.coords["row_id"].values * cohort.has_time, strict=True
+                subjects.ids, subjects.coords["row_id"].values * subjects.has_time, strict=True
             ):
                 warn_frozen(subject, ids)
-        run, labels = cohort.coords["run"].values, cohort.coords["label"].values
+        run, labels = subjects.coords["run"].values, subjects.coords["label"].values
         ranks, found, baselines = inspect(
             shelf, run, needs.most_components, timed=self._timed, reference=signature
         )
-        order = sorted(range(len(routes)), key=cohort.subjects.__getitem__)
+        order = sorted(range(len(routes)), key=subjects.ids.__getitem__)
         widths = np.array([route.rank for route in routes])[order]
-        group = Group(shelf, shelves, cohort.has_time[order], labels[order], run, widths, ranks)
+        group = Group(shelf, shelves, subjects.has_time[order], labels[order], run, widths, ranks)
         if self._timed and signature is None and any(baselines):
             if baselines.dwarfing and not needs.linear:
                 raise InputError(
@@ -259,16 +261,14 @@ class SummarisedAligner(Aligner):
         return group, found
 
     def _part(
-        self, cohort: Cohort, source: Source, shelf: Shelf, learned: Learned, draft: Draft | None
+        self, subjects: Subjects, source: Source, shelf: Shelf, learned: Learned, new_store: NewStore | None
     ) -> xr.Dataset:
-        labels = cohort.coords["label"].values
-        rules = [
-            self._rule(learned, subject, own) for subject, own in zip(cohort.subjects, labels, strict=True)
-        ]
+        labels = subjects.coords["label"].values
+        rules = [self._rule(learned, subject, own) for subject, own in zip(subjects.ids, labels, strict=True)]
         maps = make_maps(
-            source.cohort, shelf, rules, learned.template, self._output(learned.n_components), draft
+            source.subjects, shelf, rules, learned.template, self._output(learned.n_components), new_store
         )
-        return maps.assign(voxel_fields(cohort, lazy=draft is not None) | dict(source.arrays))
+        return maps.assign(voxel_fields(subjects, lazy=new_store is not None) | dict(source.arrays))
 
 
 def predict(rule: Rule, fold: Fold, template: Any) -> np.ndarray:
@@ -276,15 +276,15 @@ def predict(rule: Rule, fold: Fold, template: Any) -> np.ndarray:
     return to_host(fold.mapped(weights.forward)) + weights.offset
 
 
-def _check_size(cohort: Cohort, needs: Needs) -> None:
-    limits = cohort.has_time.sum(axis=1) - 1
-    limits = np.minimum(limits, cohort.n_voxels) if needs.linear else limits
+def _check_size(subjects: Subjects, needs: Needs) -> None:
+    limits = subjects.has_time.sum(axis=1) - 1
+    limits = np.minimum(limits, subjects.n_voxels) if needs.linear else limits
     if needs.components and needs.components > (most := shared_rank(limits)):
         index = int((limits == most).argmax())
         raise RankError(
             f"n_components is {needs.components}, and the rank is at most {most}: subject "
-            f"{cohort.subjects[index]!r} has {cohort.has_time[index].sum()} time points and "
-            f"{cohort.n_voxels[index]} voxels to fit on.",
+            f"{subjects.ids[index]!r} has {subjects.has_time[index].sum()} time points and "
+            f"{subjects.n_voxels[index]} voxels to fit on.",
             most,
         )
 

@@ -10,8 +10,8 @@ import xarray as xr
 
 from dhyper.align.rows import check_rows, common_labels, shared_rows, template_rows
 from dhyper.align.summarised import Learned, SummarisedAligner
-from dhyper.engine.cohort import Cohort
-from dhyper.kernels.reliability import information
+from dhyper.core.reliability import information
+from dhyper.core.subjects import Subjects
 
 _TIME_FIELDS = ("time", "run", "run_name", "run_row", "t_r")
 
@@ -36,38 +36,38 @@ class TimedAligner(SummarisedAligner):
             component=np.arange(table.shape[1]), score=("ridge", information(table.values))
         )
 
-    def _prepared(self, cohort: Cohort) -> Cohort:
-        cohort = shared_rows(cohort)
-        _labels(cohort)
-        return cohort
+    def _prepared(self, subjects: Subjects) -> Subjects:
+        subjects = shared_rows(subjects)
+        _labels(subjects)
+        return subjects
 
-    def _state(self, cohort: Cohort, learned: Learned, signature: np.ndarray | None) -> dict[str, Any]:
-        template = np.where(cohort.has_time.sum(axis=0)[:, None] > 0, learned.template, np.nan)
-        state: dict[str, Any] = {name: ("time", cohort.coords[name].values) for name in _TIME_FIELDS}
+    def _state(self, subjects: Subjects, learned: Learned, signature: np.ndarray | None) -> dict[str, Any]:
+        template = np.where(subjects.has_time.sum(axis=0)[:, None] > 0, learned.template, np.nan)
+        state: dict[str, Any] = {name: ("time", subjects.coords[name].values) for name in _TIME_FIELDS}
         state["template"] = (("time", "component"), template[:, : learned.n_components])
         if template.shape[1] > learned.n_components:
             state["remainder"] = (("time", "further"), template[:, learned.n_components :])
-        return state | {"label": ("time", _labels(cohort)), "signature": (("time", "trend"), signature)}
+        return state | {"label": ("time", _labels(subjects)), "signature": (("time", "trend"), signature)}
 
-    def _meet(self, cohort: Cohort) -> tuple[Cohort, np.ndarray, np.ndarray | None]:
+    def _meet(self, subjects: Subjects) -> tuple[Subjects, np.ndarray, np.ndarray | None]:
         state = self._fitted.state
-        rows = template_rows(cohort, state, numbered=self._fitted.settings["numbered"])
+        rows = template_rows(subjects, state, numbered=self._fitted.settings["numbered"])
         template = np.hstack(
             [state[name].values[rows] for name in ("template", "remainder") if name in state]
         )
         usable = (rows >= 0) & ~np.isnan(template[:, 0])
-        cohort = cohort.with_rows(cohort.has_time & usable)
-        check_rows(cohort.subjects, cohort.has_time, "that the template has too")
-        labels = np.vstack([state["label"].values[rows], cohort.coords["label"].values])
-        has_time = np.vstack([usable, cohort.has_time])
-        common_labels(["the template", *cohort.subjects], labels, has_time, cohort.coords["time"].values)
+        subjects = subjects.with_rows(subjects.has_time & usable)
+        check_rows(subjects.ids, subjects.has_time, "that the template has too")
+        labels = np.vstack([state["label"].values[rows], subjects.coords["label"].values])
+        has_time = np.vstack([usable, subjects.has_time])
+        common_labels(["the template", *subjects.ids], labels, has_time, subjects.coords["time"].values)
         return (
-            cohort,
+            subjects,
             np.where(usable[:, None], template, 0),
             state["signature"].values[rows] * usable[:, None],
         )
 
 
-def _labels(cohort: Cohort) -> np.ndarray:
-    coords = cohort.coords
-    return common_labels(cohort.subjects, coords["label"].values, cohort.has_time, coords["time"].values)
+def _labels(subjects: Subjects) -> np.ndarray:
+    coords = subjects.coords
+    return common_labels(subjects.ids, coords["label"].values, subjects.has_time, coords["time"].values)

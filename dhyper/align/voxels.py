@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dhyper.engine.blocks import fetch, fetch_rows
-from dhyper.engine.cohort import Cohort
+from dhyper.core.blocks import fetch, fetch_rows
+from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError, listing, warn
 from dhyper.store.geometry import same_grid
 from dhyper.store.model import Model, joined
@@ -20,10 +20,10 @@ from dhyper.store.schema import PADDING
 _FIELDS = ("space_id", "geometry", "has_voxel", "voxel_id")
 
 
-def voxel_fields(cohort: Cohort, *, lazy: bool) -> dict[str, xr.Variable]:
+def voxel_fields(subjects: Subjects, *, lazy: bool) -> dict[str, xr.Variable]:
     """A part's arrays about voxels. Unless `lazy`, they are read now, so that they outlive the study."""
-    fields = {name: cohort.coords[name].variable.to_base_variable() for name in ("subject", *_FIELDS)}
-    fields["voxel_region"] = cohort.coords["voxel_region"].variable.set_dims(fields["voxel_id"].sizes)
+    fields = {name: subjects.coords[name].variable.to_base_variable() for name in ("subject", *_FIELDS)}
+    fields["voxel_region"] = subjects.coords["voxel_region"].variable.set_dims(fields["voxel_id"].sizes)
     return {
         name: xr.Variable(each.dims, each.data if lazy else fetch(each.data)) for name, each in fields.items()
     }
@@ -76,13 +76,13 @@ def study_voxels(model: Model) -> xr.Dataset:
     return xr.Dataset(coords=coords | table)
 
 
-def check_atlas(model: Model, cohort: Cohort) -> None:
+def check_atlas(model: Model, subjects: Subjects) -> None:
     """Refuse new subjects in whose atlas an id stands for another region.
 
     Without names, only where the regions lie can tell. Brains in their own spaces differ in that, so it warns.
     """
-    if "region_name" in model.state and "region_name" in cohort.coords:
-        old, new = (each["region_name"].to_series() for each in (model.state, cohort.coords))
+    if "region_name" in model.state and "region_name" in subjects.coords:
+        old, new = (each["region_name"].to_series() for each in (model.state, subjects.coords))
         for region in old.index.intersection(new.index):
             if str(region) not in (old[region], new[region]) and old[region] != new[region]:
                 raise InputError(
@@ -94,9 +94,9 @@ def check_atlas(model: Model, cohort: Cohort) -> None:
     if json.loads(grid)["kind"] == "columns":
         return
     ids, regions = (fetch(first[name].data) for name in ("voxel_id", "voxel_region"))
-    new_regions, moved = fetch(cohort.coords["voxel_region"].data), []
-    grids, rows = cohort.coords["geometry"].values, fetch_rows(cohort.coords["voxel_id"].data)
-    for subject, own_grid, own in zip(cohort.subjects, grids, rows, strict=True):
+    new_regions, moved = fetch(subjects.coords["voxel_region"].data), []
+    grids, rows = subjects.coords["geometry"].values, fetch_rows(subjects.coords["voxel_id"].data)
+    for subject, own_grid, own in zip(subjects.ids, grids, rows, strict=True):
         common, here, there = np.intersect1d(ids, own, return_indices=True)
         pairs = np.array([regions[here], new_regions[there]])[:, common != PADDING]
         pairs = pairs[:, pairs.all(axis=0)]

@@ -148,7 +148,7 @@ def transform(
     """
     from dhyper.cli.job import made_by, on_device
     from dhyper.cli.results import check_outside_stores, write_shared
-    from dhyper.store.draft import check_target
+    from dhyper.store.new_store import check_target
     from dhyper.store.shared import KIND
 
     fitted, data = dhyper.load_model(model.url, feature_map=feature_map), dhyper.open_study(study)

@@ -61,9 +61,9 @@ def compare(
     from dhyper.cli.job import on_device, show_results, title, training_on
     from dhyper.cli.results import COMPARISON, COMPARISON_SCORES, FOLD, REPORT, Folder
     from dhyper.cli.tables import write_table
-    from dhyper.evaluate.comparison import Comparison
-    from dhyper.evaluate.folds import hold_out
-    from dhyper.evaluate.tables import summarise
+    from dhyper.metrics.comparison import Comparison
+    from dhyper.metrics.folds import hold_out
+    from dhyper.metrics.tables import summarise
     from dhyper.store.select import run_numbers
 
     if hold_out_runs and folds:
@@ -102,7 +102,7 @@ def compare(
 def show_null(tables: "Sequence[pd.DataFrame]") -> None:
     """The spread of one method's null in each metric's scores, and any leak that they show."""
     from dhyper.cli.job import cell
-    from dhyper.evaluate.tables import summarise
+    from dhyper.metrics.tables import summarise
 
     spreads = {str(scores.columns.name): summarise(scores)["null_sd"].dropna() for scores in tables}
     cells = [
@@ -115,7 +115,7 @@ def show_null(tables: "Sequence[pd.DataFrame]") -> None:
 
 
 def _show_leaks(scores: "pd.DataFrame") -> None:
-    from dhyper.evaluate.tables import leaking
+    from dhyper.metrics.tables import leaking
 
     for name in leaking(scores):
         click.echo(

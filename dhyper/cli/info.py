@@ -34,7 +34,7 @@ def describe_study(store: "Location") -> dict[str, str]:
     import numpy as np
     from dask.utils import format_bytes
 
-    from dhyper.engine.blocks import fetch_rows
+    from dhyper.core.blocks import fetch_rows
     from dhyper.store.geometry import describe
     from dhyper.store.schema import PADDING
 

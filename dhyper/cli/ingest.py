@@ -96,7 +96,7 @@ def ingest(bids_dir: Path, study: "Location", overwrite: bool, compute: Compute,
     If the command is stopped, running it again resumes.
     """
     from dhyper.cli.results import check_outside_stores
-    from dhyper.store.draft import check_target
+    from dhyper.store.new_store import check_target
 
     check_outside_stores(study)
     check_target(study, "study", overwrite=overwrite)

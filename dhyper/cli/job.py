@@ -18,11 +18,11 @@ from dhyper.cli.results import FOLD, MODEL, REPORT, SCORE_COLUMNS, SHARED, TABLE
 from dhyper.cli.tables import write_table
 from dhyper.cli.terminal import counted, show
 from dhyper.errors import TooLargeError, listing, warn
-from dhyper.evaluate.folds import Fold, by_runs, hold_out, plan_folds
-from dhyper.evaluate.null import null_folds
-from dhyper.evaluate.scorers import Correlation, Matching, Scorer, labels_differ
-from dhyper.evaluate.tables import UNALIGNED, by_subject
-from dhyper.evaluate.tally import Tally
+from dhyper.metrics.folds import Fold, by_runs, hold_out, plan_folds
+from dhyper.metrics.null import null_folds
+from dhyper.metrics.scorers import Correlation, Matching, Scorer, labels_differ
+from dhyper.metrics.tables import UNALIGNED, by_subject
+from dhyper.metrics.tally import Tally
 from dhyper.store.location import Location
 from dhyper.store.select import run_numbers as run_numbers
 from dhyper.store.shared import open_shared

@@ -8,15 +8,16 @@ from typing import Any, Self
 
 import click
 import xarray as xr
+from dask import delayed
 
-from dhyper.engine.blocks import Block, fetch, streams
-from dhyper.engine.graph import Graph
+from dhyper.core.arrays import to_host
+from dhyper.core.blocks import Block, fetch, streams
+from dhyper.core.tasks import compute
 from dhyper.errors import InputError
-from dhyper.evaluate.tables import DETAILS, SUMMARY
-from dhyper.kernels.arrays import to_host
+from dhyper.metrics.tables import DETAILS, SUMMARY
 from dhyper.store.array import StoredArray
-from dhyper.store.draft import Draft, add_to_record, check_space, check_target
 from dhyper.store.location import Location
+from dhyper.store.new_store import NewStore, add_to_record, check_space, check_target
 from dhyper.store.ownership import STAGING, store_files
 from dhyper.store.shared import KIND, declare_shared, finish_shared
 from dhyper.store.staging import Staging
@@ -52,23 +53,22 @@ def write_shared(
     shared: xr.DataArray, store: Location, made_by: Mapping[str, Any], *, overwrite: bool = False
 ) -> None:
     """Compute what `transform` returned into a store. Each task writes its own chunk."""
-    draft = Draft(store, KIND, overwrite=overwrite)
-    check_space(draft.location, 4 * shared.size, "Use a larger disk.")
-    with draft:
-        stored = declare_shared(draft, shared)
-        graph = Graph()
+    new_store = NewStore(store, KIND, overwrite=overwrite)
+    check_space(new_store.location, 4 * shared.size, "Use a larger disk.")
+    with new_store:
+        stored = declare_shared(new_store, shared)
         chunked = shared.variable.chunk(dict(zip(shared.dims, stored.chunks, strict=True)))
         writes = [
-            graph.add(_write_block, stored, subject, block)
+            delayed(_write_block)(stored, subject, block)
             for subject, source in enumerate(streams(chunked.data))
-            for block in source.blocks(graph)
+            for block in source.blocks()
         ]
-        graph.compute(writes, "Transforming")
+        compute(writes, "Transforming")
         coordinates = {
             str(name): xr.Variable(each.dims, fetch(each.data) if each.chunks else each.values)
             for name, each in shared.coords.items()
         }
-        finish_shared(draft, coordinates, made_by)
+        finish_shared(new_store, coordinates, made_by)
 
 
 def _write_block(stored: StoredArray, subject: int, block: Block) -> None:

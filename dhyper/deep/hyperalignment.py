@@ -9,19 +9,19 @@ import xarray as xr
 
 from dhyper.align.regularized import RegularizedHyperalignment
 from dhyper.align.summarised import Learned, Needs
+from dhyper.core.apply import Head, find_subjects, to_shared
+from dhyper.core.decompose import factor_bytes
+from dhyper.core.group import Group, refine_whitened
+from dhyper.core.maps import Output, Rule
+from dhyper.core.memory import check_task_memory
+from dhyper.core.subjects import Subjects
+from dhyper.core.summary import Fold, Penalty
+from dhyper.core.tuning import LEAST_HELD_ROWS, choose_split
 from dhyper.deep import rounds
 from dhyper.deep.backend import require_torch
 from dhyper.deep.member import Recipe, calibrate, finish, map_held
 from dhyper.deep.network import Training
-from dhyper.engine.apply import Head, find_subjects, to_shared
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.decompose import factor_bytes
-from dhyper.engine.group import Group, refine_whitened
-from dhyper.engine.maps import Output, Rule
-from dhyper.engine.memory import check_task_memory
-from dhyper.engine.tuning import LEAST_HELD_ROWS, choose_split
 from dhyper.errors import InputError, check_choice, check_count, check_positive, warn
-from dhyper.kernels.summary import Fold, Penalty
 from dhyper.store.model import Model
 
 
@@ -124,20 +124,20 @@ class DeepHyperalignment(RegularizedHyperalignment):
         self._model = RegularizedHyperalignment.add_subjects(as_fitted, X, y)._model
         return self
 
-    def _check(self, cohort: Cohort) -> Needs:
+    def _check(self, subjects: Subjects) -> Needs:
         training = Training.of(self)
         check_choice("residual", self.residual, True, False)
         check_count("n_rounds", self.n_rounds, "auto", least=0 if self.residual else 1)
         check_positive("supervision", self.supervision, None)
-        if self.supervision and len(set(cohort.coords["label"].values[cohort.has_time]) - {""}) < 2:
+        if self.supervision and len(set(subjects.coords["label"].values[subjects.has_time]) - {""}) < 2:
             raise InputError("supervision needs labels of two or more classes. Pass them as y.")
         width = max(*training.hidden_layers, training.n_inputs or 0)
         check_task_memory(
-            factor_bytes(cohort.has_time.shape[1], width),
+            factor_bytes(subjects.has_time.shape[1], width),
             "Training a network",
             "Use narrower hidden_layers. ",
         )
-        return super()._check(cohort)
+        return super()._check(subjects)
 
     def _restore(self, feature_map: Any) -> None:
         super()._restore(feature_map)
@@ -207,10 +207,10 @@ class DeepHyperalignment(RegularizedHyperalignment):
             rounds.report_divergence(subjects, int(n), residual=self.residual)
         return model
 
-    def _to_shared(self, cohort: Cohort, min_coverage: float) -> tuple[Any, np.ndarray]:
+    def _to_shared(self, subjects: Subjects, min_coverage: float) -> tuple[Any, np.ndarray]:
         fitted = self._fitted.settings["parameters"]
         head = Head(partial(finish, fitted["hidden_layers"], fitted["activation"]), ("network",), "maps")
-        return to_shared(cohort, find_subjects(self._fitted.parts, cohort.subjects), min_coverage, head)
+        return to_shared(subjects, find_subjects(self._fitted.parts, subjects.ids), min_coverage, head)
 
 
 def _predict(rule: Rule, training: Training, fold: Fold, template: np.ndarray) -> np.ndarray:

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dhyper.core.arrays import spread, to_host
+from dhyper.core.linalg import centred, power
+from dhyper.core.summary import Fold, Penalty, Spectrum, Summary, beside
+from dhyper.core.template import Weights, regression
 from dhyper.deep import network as nets
 from dhyper.deep.network import Loss, Network, Tensor, Training
-from dhyper.engine.heap import reusing_memory
-from dhyper.kernels.arrays import spread, to_host
-from dhyper.kernels.linalg import centred, power
-from dhyper.kernels.summary import Fold, Penalty, Spectrum, Summary, beside
-from dhyper.kernels.template import Weights, regression
 
 OUTPUT_RIDGE = 0.01  # lambda per row; the network's target has unit variance
 _DIVERGED = 100  # a mean squared error that no sound step reaches, when predicting zero gives 1
@@ -171,7 +170,6 @@ def _supervised_loss(
     return loss
 
 
-@reusing_memory()
 def calibrate(
     summary: Summary, template: np.ndarray, recipe: Recipe, labels: np.ndarray, n_rounds: int, whiten: bool
 ) -> Weights:

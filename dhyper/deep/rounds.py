@@ -5,19 +5,19 @@ from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
+from dask import delayed
 
+from dhyper.core import template as kernels
+from dhyper.core.arrays import namespace, spread, to_host
+from dhyper.core.group import Group, merge_width
+from dhyper.core.reliability import beyond_chance, information, reliability
+from dhyper.core.shelf import Shelf
+from dhyper.core.summary import Fold, Spectrum
+from dhyper.core.tasks import active_client, compute, persist, share, tree
+from dhyper.core.tuning import Split, split_group
 from dhyper.deep.member import Member, Recipe, map_held
 from dhyper.deep.network import Network
-from dhyper.engine.graph import Graph, active_client, call
-from dhyper.engine.group import Group, merge_width
-from dhyper.engine.heap import reusing_memory
-from dhyper.engine.shelf import Shelf
-from dhyper.engine.tuning import Split, split_group
 from dhyper.errors import InputError, listing, warn
-from dhyper.kernels import template as kernels
-from dhyper.kernels.arrays import namespace, spread, to_host
-from dhyper.kernels.reliability import beyond_chance, information, reliability
-from dhyper.kernels.summary import Fold, Spectrum
 
 MOST_ROUNDS = 60
 _PATIENCE = 6
@@ -33,26 +33,24 @@ class Rounds:
         self._networks: list[Any] = [None] * len(group.subjects)
         counts = group.counts
         rank, self._most = (counts.size, counts.size) if exact else merge_width(k, rank)
-        graph = Graph()
-        shared = graph.share(counts)
+        shared = share(counts)
         factors = [
-            graph.add(kernels.factor, group.shelf.get(graph, subject), recipe.penalty, rank, shared)
+            delayed(kernels.factor)(group.shelf.get(subject), recipe.penalty, rank, shared)
             for subject in group.subjects
         ]
-        linear = graph.tree(kernels.merge_factors, factors, self._most)
-        first = graph.add(kernels.template_from_factor, linear, counts, k)
-        self._linear, template = graph.persist([linear, first], "Merging subjects")
+        linear = tree(kernels.merge_factors, factors, self._most)
+        first = delayed(kernels.template_from_factor)(linear, counts, k)
+        self._linear, template = persist([linear, first], "Merging subjects")
         self.template: np.ndarray = _here(template)
 
     def advance(self, step: str) -> bool:
         """Train for a round, and solve for the template. If a network diverges, warn and change nothing."""
-        group, graph = self._group, Graph()
-        template, counts = graph.share(self.template), graph.share(group.counts)
+        group = self._group
+        template, counts = share(self.template), share(group.counts)
         results = [
-            graph.add(
-                _train,
-                group.shelf.get(graph, s),
-                graph.share(network),
+            delayed(_train)(
+                group.shelf.get(s),
+                share(network),
                 template,
                 counts,
                 labels,
@@ -60,10 +58,10 @@ class Rounds:
             )
             for s, network, labels in zip(group.subjects, self._networks, group.labels, strict=True)
         ]
-        merged = graph.tree(_merge, [graph.add(_report, each) for each in results], self._most)
-        linear = [graph.share(self._linear)] if self._recipe.residual else []
-        solved = graph.add(_solve, merged, linear, counts, self._k)
-        outcome, *networks = graph.persist([solved, *(graph.add(_network, each) for each in results)], step)
+        merged = tree(_merge, [delayed(_report)(each) for each in results], self._most)
+        linear = [share(self._linear)] if self._recipe.residual else []
+        solved = delayed(_solve)(merged, linear, counts, self._k)
+        outcome, *networks = persist([solved, *(delayed(_network)(each) for each in results)], step)
         template, loss, sound = _here(outcome)
         if not all(sound):
             failed = [subject for subject, good in zip(group.subjects, sound, strict=True) if not good]
@@ -78,9 +76,7 @@ class Rounds:
         group = self._group
 
         def maker(subject: str, network: Any) -> Any:
-            return lambda graph: call(
-                _summary, group.shelf.get(graph, subject), graph.share(network), self._recipe
-            )
+            return lambda: delayed(_summary)(group.shelf.get(subject), share(network), self._recipe)
 
         makers = {s: maker(s, network) for s, network in zip(group.subjects, self._networks, strict=True)}
         return replace(
@@ -89,15 +85,12 @@ class Rounds:
 
     def held_out_reliability(self, folds: Shelf, held: np.ndarray) -> np.ndarray:
         """Each component's; all zero unless they are beyond chance, so that no round is kept for luck."""
-        graph = Graph()
-        template = graph.share(self.template)
+        template = share(self.template)
         mapped = [
-            graph.add(
-                _map_held, folds.get(graph, subject), graph.share(network), template, held, self._recipe
-            )
+            delayed(_map_held)(folds.get(subject), share(network), template, held, self._recipe)
             for subject, network in zip(self._group.subjects, self._networks, strict=True)
         ]
-        [(found, z)] = graph.compute([graph.add(reliability, mapped)], "Choosing the number of rounds")
+        [(found, z)] = compute([delayed(reliability)(mapped)], "Choosing the number of rounds")
         return found * beyond_chance(z)
 
 
@@ -147,7 +140,6 @@ def _here(value: Any) -> Any:
     return value.result() if active_client() else value
 
 
-@reusing_memory()
 def _train(
     spectrum: Spectrum,
     network: Network | None,

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
+from dhyper.core.blocks import fetch
 from dhyper.deep.network import Training
 from dhyper.deep.rsa_fold import Objective, deep_patterns
-from dhyper.engine.blocks import fetch
 from dhyper.errors import InputError, check_count, check_positive, listing, warn
-from dhyper.features.rsa import Estimate, Found, LinearRSA
+from dhyper.task.rsa import Estimate, Found, LinearRSA
 
 _CURVE = ("subject", "fold", "round")
 

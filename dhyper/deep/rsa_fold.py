@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dhyper.core.arrays import spread, to_host
+from dhyper.core.summary import Summary, beside
 from dhyper.deep import network as nets
 from dhyper.deep.network import Loss, Network, Tensor, Training
-from dhyper.features.folded import Folded
-from dhyper.kernels.arrays import spread, to_host
-from dhyper.kernels.similarity import RIDGE_FACTOR, Patterns, elastic_net
-from dhyper.kernels.summary import Summary, beside
+from dhyper.task.folded import Folded
+from dhyper.task.similarity import RIDGE_FACTOR, Patterns, elastic_net
 
 _DIVERGED = 1.05  # times the objective at the start; the noise of mini-batches stays below that
 

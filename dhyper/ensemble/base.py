@@ -8,9 +8,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from dhyper.errors import InputError, check_count
-from dhyper.store.draft import Draft
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, write_model
+from dhyper.store.new_store import NewStore
 
 
 class Storable(BaseEstimator):
@@ -57,8 +57,8 @@ class Storable(BaseEstimator):
         """Write the model to a Zarr store, from which `dhyper.load_model` reads it."""
         check_is_fitted(self)
         model = self._stored()
-        with Draft(store, "model", overwrite=overwrite) as draft:
-            write_model(draft, model)
+        with NewStore(store, "model", overwrite=overwrite) as new_store:
+            write_model(new_store, model)
 
 
 def check_clusters(n_clusters: Any, n_samples: int) -> int:

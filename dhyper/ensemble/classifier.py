@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
+from dask import delayed
 from sklearn.base import ClassifierMixin, clone, is_classifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score
@@ -13,8 +14,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
-from dhyper.engine.graph import Graph
+from dhyper.core.arrays import Array, to_host
+from dhyper.core.tasks import compute, tree
 from dhyper.ensemble.base import Storable
+from dhyper.ensemble.clustering import whole_votes
 from dhyper.ensemble.evidence import add_up, shares
 from dhyper.ensemble.folds import Fold, make_folds
 from dhyper.ensemble.marks import clean_rows, earlier_marks, own_marks, seen_samples
@@ -28,8 +31,6 @@ from dhyper.ensemble.regions import (
     labelled_weights,
 )
 from dhyper.errors import InputError, check_choice, check_count, listing, warn
-from dhyper.kernels.arrays import Array, to_host
-from dhyper.kernels.clustering import whole_votes
 from dhyper.store.geometry import describe, same_grid
 from dhyper.store.model import Model
 
@@ -91,11 +92,11 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
             clean = clean_rows(earlier_marks(samples), rows, "An earlier step", advice)
             rows, labels = clean, labels[clean[rows]]
         lesson = _Lesson(estimator, labels, make_folds(samples, rows, labels, groups, self.cv))
-        regions, graph = Regions.of(samples, region), Graph()
+        regions = Regions.of(samples, region)
         columns = columns_by_region(regions.of_feature, len(regions.ids))
         work = list(map(Work, columns, regions.seeds(seed)))
-        tasks = for_each_region(graph, _fit_region, samples.values, rows, work, lesson)
-        fitted, accuracy, means = zip(*chain(*graph.compute(tasks, "Fitting regions")), strict=True)
+        tasks = for_each_region(_fit_region, samples.values, rows, work, lesson)
+        fitted, accuracy, means = zip(*chain(*compute(tasks, "Fitting regions")), strict=True)
 
         classes = np.unique(labels)
         weights = np.maximum(np.array(accuracy) - 1 / len(classes), 0).round(12)
@@ -166,10 +167,9 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
             if own and present.any():
                 voter = _Voter(estimator, own, state["mean"].values[columns], present)
                 work.append(Work(source[columns][present], voter))
-        graph = Graph()
-        tasks = for_each_region(graph, _vote, samples.values, rows, work, self.classes_)
-        total = graph.tree(add_up, [graph.add(sum, task) for task in tasks])
-        return self.classes_[graph.compute([total], "Voting")[0].argmax(axis=1)]
+        tasks = for_each_region(_vote, samples.values, rows, work, self.classes_)
+        total = tree(add_up, [delayed(sum)(task) for task in tasks])
+        return self.classes_[compute([total], "Voting")[0].argmax(axis=1)]
 
     def _find_features(self, samples: Samples) -> np.ndarray:
         """The column of each fitted feature, or -1."""

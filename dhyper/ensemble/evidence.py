@@ -4,16 +4,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from dask import delayed
 from dask.utils import format_bytes
 from scipy.cluster.hierarchy import linkage
 from scipy.spatial.distance import squareform
 
-from dhyper.engine.graph import Graph, call
-from dhyper.engine.memory import check_task_memory, client_budget
+from dhyper.core.arrays import Array, Place, to_host
+from dhyper.core.memory import check_task_memory, client_budget
+from dhyper.core.tasks import compute, share, tree
+from dhyper.ensemble.clustering import evidence, whole_votes
 from dhyper.ensemble.spectral import cut_tree, numbered
 from dhyper.errors import InputError, TooLargeError
-from dhyper.kernels.arrays import Array, Place, to_host
-from dhyper.kernels.clustering import evidence, whole_votes
 
 MOST_SAMPLES = 20_000
 _BYTES_PER_PAIR = 20  # four float32 matrices and their sum; the linkage needs less
@@ -70,14 +71,14 @@ def consensus(total: Array, n_clusters: int) -> np.ndarray:
 
 def consensus_in_tasks(labels: np.ndarray, weights: np.ndarray, n_clusters: int, place: Place) -> np.ndarray:
     """The same from (member, sample) labels. The matrices are made, added and linked on the workers."""
-    graph, votes = Graph(), whole_votes(weights)
+    votes = whole_votes(weights)
     voters = np.flatnonzero(votes)
     parts = [
-        graph.add(evidence, call(place.put, graph.share(labels[some])), votes[some])
+        delayed(evidence)(delayed(place.put)(share(labels[some])), votes[some])
         for some in np.array_split(voters, -(-len(voters) // _MEMBERS_PER_TASK))
     ]
-    result = graph.add(consensus, graph.tree(add_up, parts), n_clusters)
-    return graph.compute([result], "Accumulating evidence")[0]
+    result = delayed(consensus)(tree(add_up, parts), n_clusters)
+    return compute([result], "Accumulating evidence")[0]
 
 
 def add_up(parts: list[Array]) -> Array:

@@ -4,17 +4,18 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from dask import delayed
 
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.graph import Graph
-from dhyper.engine.samples import read_columns
+from dhyper.core.arrays import to_host
+from dhyper.core.samples import read_columns
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import compute
 from dhyper.ensemble.regions import Samples
 from dhyper.errors import LeakError
 from dhyper.guard.fingerprints import NONE, WINDOW, covered, fingerprints
 from dhyper.guard.identity import near_in_time, seen_ids, was_seen
 from dhyper.guard.marks import Marks
 from dhyper.guard.outputs import first_features, recall_marks
-from dhyper.kernels.arrays import to_host
 from dhyper.store.schema import POOLED_SCANS
 
 _ROW_IDS = ("scan_id", "frame", "row_id")
@@ -80,12 +81,11 @@ def _fingerprints(samples: Samples, rows: np.ndarray, columns: np.ndarray) -> tu
 
 
 def _read(samples: Samples, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    graph = Graph()
-    [x] = read_columns(graph, samples.values, rows, [columns])
-    return graph.compute([graph.add(to_host, x)], "Checking for leaks")[0]
+    [x] = read_columns(samples.values, rows, [columns])
+    return compute([delayed(to_host)(x)], "Checking for leaks")[0]
 
 
-def _origins(samples: Samples, rows: np.ndarray) -> Cohort | None:
+def _origins(samples: Samples, rows: np.ndarray) -> Subjects | None:
     """Where the samples came from, if they say, as the rows of one subject."""
     if not set(_ROW_IDS) <= set(samples.coords):
         return None
@@ -93,4 +93,4 @@ def _origins(samples: Samples, rows: np.ndarray) -> Cohort | None:
     names = [name for name in (*_ROW_IDS, POOLED_SCANS, "frame_time", "has_time") if name in found]
     coords = {name: (("subject", "time"), np.broadcast_to(found[name], (1, len(rows)))) for name in names}
     t_r = {"t_r": ("time", np.broadcast_to(found["t_r"], len(rows)))}
-    return Cohort(xr.Dataset(coords={**coords, **t_r}), [], None, numbered=False)
+    return Subjects(xr.Dataset(coords={**coords, **t_r}), [], None, numbered=False)

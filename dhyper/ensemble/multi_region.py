@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 import xarray as xr
 
-from dhyper.engine.graph import Graph
+from dhyper.core.arrays import Array, Place
+from dhyper.core.tasks import compute
 from dhyper.ensemble.base import check_clusters
 from dhyper.ensemble.evidence import check_samples, consensus_in_tasks, shares
 from dhyper.ensemble.regions import (
@@ -20,7 +21,6 @@ from dhyper.ensemble.regions import (
 from dhyper.ensemble.spectral import Member, Recipe, members, varies
 from dhyper.ensemble.table import Consensus
 from dhyper.errors import InputError, listing, warn
-from dhyper.kernels.arrays import Array, Place
 
 
 class MultiRegionEnsemble(Consensus):
@@ -48,10 +48,10 @@ class MultiRegionEnsemble(Consensus):
         n, n_features = samples.values.shape
         k = check_clusters(self.n_clusters, n)
         check_samples(n, in_tasks=True)
-        regions, graph = Regions.of(samples, region), Graph()
+        regions = Regions.of(samples, region)
         work = list(map(Work, columns_by_region(regions.of_feature, len(regions.ids)), regions.seeds(seed)))
-        tasks = for_each_region(graph, _cluster_region, samples.values, np.ones(n, bool), work, [k, recipe])
-        found, places = zip(*chain(*graph.compute(tasks, "Clustering regions")), strict=True)
+        tasks = for_each_region(_cluster_region, samples.values, np.ones(n, bool), work, [k, recipe])
+        found, places = zip(*chain(*compute(tasks, "Clustering regions")), strict=True)
         labels, modularity, nulls, weights = map(np.array, zip(*found, strict=True))
 
         if not (usable := np.isfinite(modularity)).any():

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from array_api_compat import is_array_api_obj
-from dask.task_spec import TaskRef
+from dask import delayed
+from dask.delayed import Delayed
 from xxhash import xxh32_intdigest
 
-from dhyper.engine.graph import Graph
-from dhyper.engine.heap import reusing_memory
-from dhyper.engine.memory import check_task_memory
-from dhyper.engine.samples import read_columns
+from dhyper.core.arrays import Array, namespace, to_host
+from dhyper.core.memory import check_task_memory
+from dhyper.core.samples import read_columns
+from dhyper.core.tasks import share
 from dhyper.errors import InputError, listing, warn
-from dhyper.kernels.arrays import Array, namespace, to_host
 
 _BATCH_CELLS = 2**22
 _BYTES_PER_CELL = 64  # a batch, and a region's centred and float64 copies, and its null's
@@ -114,14 +114,14 @@ class Work(NamedTuple):
 
 
 def for_each_region(
-    graph: Graph, function: Callable[..., Any], values: Array, rows: np.ndarray, work: list[Work], common: Any
-) -> list[TaskRef]:
+    function: Callable[..., Any], values: Array, rows: np.ndarray, work: list[Work], common: Any
+) -> list[Delayed]:
     """Tasks that each give a list of `function(x, argument, common)`, for some regions in their order."""
     groups, columns = share_out(work, int(rows.sum()))
-    common, numbers = graph.share(common), graph.share(np.flatnonzero(rows))
+    common, numbers = share(common), share(np.flatnonzero(rows))
     return [
-        graph.add(_regions, function, x, graph.share(group), common, numbers)
-        for x, group in zip(read_columns(graph, values, rows, columns), groups, strict=True)
+        delayed(_regions)(function, x, share(group), common, numbers)
+        for x, group in zip(read_columns(values, rows, columns), groups, strict=True)
     ]
 
 
@@ -147,7 +147,6 @@ def _batches(work: list[Work], n_samples: int) -> Iterator[list[Work]]:
     yield batch
 
 
-@reusing_memory()
 def _regions(
     function: Callable[..., Any], x: Array, work: list[Work], common: Any, rows: np.ndarray
 ) -> list[Any]:

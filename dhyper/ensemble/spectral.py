@@ -9,9 +9,9 @@ from scipy import sparse
 from scipy.cluster.hierarchy import linkage
 from scipy.sparse.csgraph import connected_components
 
+from dhyper.core.arrays import Array, namespace, take, to_host
+from dhyper.ensemble.clustering import k_means, matched_noise, nearest_neighbours, shuffled_columns
 from dhyper.errors import InputError, check_choice, check_count, check_positive
-from dhyper.kernels.arrays import Array, namespace, take, to_host
-from dhyper.kernels.clustering import k_means, matched_noise, nearest_neighbours, shuffled_columns
 
 _WEAKEST = 1e-12  # of edges, so that no outlier is cut off by underflow
 _DENSE_SAMPLES = 150

@@ -9,12 +9,12 @@ from scipy import sparse
 from sklearn.base import ClusterMixin
 from sklearn.utils.validation import validate_data
 
+from dhyper.core.arrays import Array, floating, like, namespace
 from dhyper.ensemble.base import Storable, check_clusters
+from dhyper.ensemble.clustering import evidence, whole_votes
 from dhyper.ensemble.evidence import accumulate_evidence, check_samples, consensus, shares
 from dhyper.ensemble.spectral import Recipe, cluster, members, normalized_modularity, varies
 from dhyper.errors import InputError
-from dhyper.kernels.arrays import Array, floating, like, namespace
-from dhyper.kernels.clustering import evidence, whole_votes
 
 
 class TwoKernelSpectralClustering(ClusterMixin, Storable):

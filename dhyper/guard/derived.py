@@ -1,9 +1,10 @@
 """Letting betas, and other rows that are made from a whole scan, be known by that scan's content."""
 
 import numpy as np
+from dask import delayed
 
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.graph import Graph
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import compute, share
 from dhyper.guard.content import FINGERPRINTED
 from dhyper.guard.fingerprints import NONE, fingerprints
 from dhyper.guard.sample import Sample, add_samples
@@ -11,21 +12,21 @@ from dhyper.guard.sample import Sample, add_samples
 _PER_VOXEL = 4  # fingerprints that stand for a scan. The smallest are taken, which lie at random times
 
 
-def is_measured(cohort: Cohort) -> bool:
+def is_measured(subjects: Subjects) -> bool:
     """Whether these are a scanner's frames. What a model has transformed carries marks instead."""
-    return cohort.guarded and "fitted" not in cohort.coords
+    return subjects.guarded and "fitted" not in subjects.coords
 
 
-def scan_fingerprints(cohort: Cohort) -> list[dict[int, list[int]]]:
+def scan_fingerprints(subjects: Subjects) -> list[dict[int, list[int]]]:
     """For each subject, a few fingerprints by scan id. A model that was fitted on the scan has them too."""
-    if not is_measured(cohort):
-        return [{} for _ in cohort.subjects]
-    graph, scans = Graph(), cohort.coords["scan_id"].values
+    if not is_measured(subjects):
+        return [{} for _ in subjects.ids]
+    scans = subjects.coords["scan_id"].values
     tasks = [
-        graph.add(_by_scan, sample, graph.share(own))
-        for sample, own in zip(add_samples(graph, cohort), scans, strict=True)
+        delayed(_by_scan)(sample, share(own))
+        for sample, own in zip(add_samples(subjects), scans, strict=True)
     ]
-    return graph.compute(tasks, "Checking for leaks")
+    return compute(tasks, "Checking for leaks")
 
 
 def _by_scan(sample: Sample, scan: np.ndarray) -> dict[int, list[int]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from dhyper.engine.cohort import Cohort
+from dhyper.core.subjects import Subjects
 from dhyper.errors import LeakError
 from dhyper.guard.content import Content, unpacked
 from dhyper.guard.fingerprints import fingerprints, shared_stretches
@@ -17,13 +17,16 @@ _COMPARED_ROWS, _SLOTS, _LEAST_VOXELS = 32, 1021, 64
 _SAME_NOISE = 0.4  # a correlation of signs, which values have that correlate at 0.6
 
 
-def check_distinct_scans(cohort: Cohort) -> None:
+def check_distinct_scans(subjects: Subjects) -> None:
     """Refuse two subjects who have the same frame of the same scan. No data is read."""
-    scan, frame = (cohort.coords[name].values for name in ("scan_id", "frame"))
-    known, owners = cohort.has_time & (scan != NO_SCAN), np.nonzero(cohort.has_time & (scan != NO_SCAN))[0]
+    scan, frame = (subjects.coords[name].values for name in ("scan_id", "frame"))
+    known, owners = (
+        subjects.has_time & (scan != NO_SCAN),
+        np.nonzero(subjects.has_time & (scan != NO_SCAN))[0],
+    )
     _, first, place = np.unique(frame_ids(scan, frame)[known], return_index=True, return_inverse=True)
     other = np.flatnonzero(owners[first][place] != owners)[:1]
-    _refuse(cohort.subjects, [(owners[first[place[row]]], owners[row]) for row in other])
+    _refuse(subjects.ids, [(owners[first[place[row]]], owners[row]) for row in other])
 
 
 def check_distinct_contents(subjects: Sequence[str], contents: Sequence[Content]) -> None:

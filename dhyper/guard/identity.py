@@ -5,20 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 
-from dhyper.engine.blocks import fetch
-from dhyper.engine.cohort import Cohort
-from dhyper.kernels.quality import NO_ROW_ID
+from dhyper.core.blocks import fetch
+from dhyper.core.quality import NO_ROW_ID
+from dhyper.core.subjects import Subjects
 from dhyper.store.schema import NO_SCAN, POOLED_SCANS, WHOLE_SCAN
 
 GAP_SECONDS = 10  # the least time between a fitted frame and a scored one
 
 
-def seen_ids(cohort: Cohort) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
+def seen_ids(subjects: Subjects) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
     """The arrays in which a model keeps the identity of its fit's rows."""
     blank = {"scan_id": NO_SCAN, "frame": 0, "row_id": NO_ROW_ID}
-    seen = {name: np.where(cohort.has_time, cohort.coords[name].values, each) for name, each in blank.items()}
-    if POOLED_SCANS in cohort.coords:  # their scans follow the rows, each as a whole
-        own = [scans_of(cohort, index, rows) for index, rows in enumerate(cohort.has_time)]
+    seen = {
+        name: np.where(subjects.has_time, subjects.coords[name].values, each) for name, each in blank.items()
+    }
+    if POOLED_SCANS in subjects.coords:  # their scans follow the rows, each as a whole
+        own = [scans_of(subjects, index, rows) for index, rows in enumerate(subjects.has_time)]
         width = max(map(len, own))
         scans = np.array([np.pad(each, (0, width - len(each)), constant_values=NO_SCAN) for each in own])
         more = {"scan_id": scans, "frame": WHOLE_SCAN, "row_id": NO_ROW_ID}
@@ -27,51 +29,51 @@ def seen_ids(cohort: Cohort) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
     return {f"seen_{name}": (("subject", "seen"), each) for name, each in seen.items()}
 
 
-def scans_of(cohort: Cohort, index: int, rows: np.ndarray) -> np.ndarray:
+def scans_of(subjects: Subjects, index: int, rows: np.ndarray) -> np.ndarray:
     """The ids of all the scans that went into some of a subject's rows."""
-    scans = set(cohort.coords["scan_id"].values[index, rows].tolist())
-    if POOLED_SCANS in cohort.coords:
-        scans.update(map(int, " ".join(set(cohort.coords[POOLED_SCANS].values[index, rows])).split()))
+    scans = set(subjects.coords["scan_id"].values[index, rows].tolist())
+    if POOLED_SCANS in subjects.coords:
+        scans.update(map(int, " ".join(set(subjects.coords[POOLED_SCANS].values[index, rows])).split()))
     return np.array(sorted(scans - {NO_SCAN}), np.int64)
 
 
-def was_seen(cohort: Cohort, parts: Sequence[xr.Dataset]) -> np.ndarray:
-    """Which of the cohort's rows a fit has seen, under whatever subject id, as a (subject, time) mask."""
+def was_seen(subjects: Subjects, parts: Sequence[xr.Dataset]) -> np.ndarray:
+    """Which of the subjects' rows a fit has seen, under whatever subject id, as a (subject, time) mask."""
     scans, frames, ids = (_seen(parts, name) for name in ("scan_id", "frame", "row_id"))
-    scan, frame, row_id = (cohort.coords[name].values for name in ("scan_id", "frame", "row_id"))
+    scan, frame, row_id = (subjects.coords[name].values for name in ("scan_id", "frame", "row_id"))
     known = scans != NO_SCAN
     seen = np.isin(row_id, ids[ids != NO_ROW_ID])
     seen |= np.isin(frame_ids(scan, frame), frame_ids(scans, frames)[known])
     seen |= np.isin(scan, scans[known & (frames == WHOLE_SCAN)])
     seen |= (frame == WHOLE_SCAN) & np.isin(scan, scans[known])
-    if POOLED_SCANS in cohort.coords:
-        pooled = cohort.coords[POOLED_SCANS].values
+    if POOLED_SCANS in subjects.coords:
+        pooled = subjects.coords[POOLED_SCANS].values
         ids_in = {text: set(map(int, text.split())) for text in set(pooled.ravel())}
         wanted = np.array(list(set().union(*ids_in.values())), np.int64)
         used = {each for own in (scans[known], *_fingerprints(parts)) for each in own[np.isin(own, wanted)]}
         seen |= np.isin(pooled, np.array([text for text, own in ids_in.items() if own & used], object))
-    return (seen | carried(cohort, "fitted")) & cohort.has_time
+    return (seen | carried(subjects, "fitted")) & subjects.has_time
 
 
-def carried(cohort: Cohort, mark: str) -> np.ndarray:
+def carried(subjects: Subjects, mark: str) -> np.ndarray:
     """The rows that an earlier step has marked, as a (subject, time) mask."""
-    if mark not in cohort.coords:
-        return np.zeros_like(cohort.has_time)
-    return cohort.coords[mark].variable.set_dims(cohort.coords["has_time"].sizes).values.astype(bool)
+    if mark not in subjects.coords:
+        return np.zeros_like(subjects.has_time)
+    return subjects.coords[mark].variable.set_dims(subjects.coords["has_time"].sizes).values.astype(bool)
 
 
-def near_in_time(cohort: Cohort, parts: Sequence[xr.Dataset], marked: np.ndarray, gap: int) -> np.ndarray:
+def near_in_time(subjects: Subjects, parts: Sequence[xr.Dataset], marked: np.ndarray, gap: int) -> np.ndarray:
     """Which rows lie within GAP_SECONDS, or `gap` frames, of a fitted or a `marked` frame of their scan."""
-    scan, frame = (cohort.coords[name].values for name in ("scan_id", "frame"))
+    scan, frame = (subjects.coords[name].values for name in ("scan_id", "frame"))
     scans = np.concatenate([_seen(parts, "scan_id"), scan[marked]])
     frames = np.concatenate([_seen(parts, "frame"), frame[marked]])
     known = (scans != NO_SCAN) & (frames != WHOLE_SCAN)
     if not known.any():
         return np.zeros_like(marked)
     taken, own = np.unique(frame_ids(scans, frames)[known]), frame_ids(scan, frame)
-    reach = np.maximum(np.nan_to_num(GAP_SECONDS / _seconds_per_frame(cohort) + 1e-6).astype(np.int64), gap)
+    reach = np.maximum(np.nan_to_num(GAP_SECONDS / _seconds_per_frame(subjects) + 1e-6).astype(np.int64), gap)
     between = np.searchsorted(taken, own + reach, "right") - np.searchsorted(taken, own - reach)
-    return (between > 0) & (scan != NO_SCAN) & (frame != WHOLE_SCAN) & cohort.has_time
+    return (between > 0) & (scan != NO_SCAN) & (frame != WHOLE_SCAN) & subjects.has_time
 
 
 def frame_ids(scan: np.ndarray, frame: np.ndarray) -> np.ndarray:
@@ -87,10 +89,10 @@ def _fingerprints(parts: Sequence[xr.Dataset]) -> list[np.ndarray]:
     return [fetch(part["sample_fingerprints"].data) for part in parts if "sample_fingerprints" in part]
 
 
-def _seconds_per_frame(cohort: Cohort) -> np.ndarray:
+def _seconds_per_frame(subjects: Subjects) -> np.ndarray:
     """(subject, time); NaN if unknown. Snapshots have no `t_r`, but their frames and times give it."""
-    scan, frame, seconds = (cohort.coords[name].values for name in ("scan_id", "frame", "frame_time"))
-    t_r = np.broadcast_to(cohort.coords["t_r"].values, scan.shape).copy()
+    scan, frame, seconds = (subjects.coords[name].values for name in ("scan_id", "frame", "frame_time"))
+    t_r = np.broadcast_to(subjects.coords["t_r"].values, scan.shape).copy()
     timed = np.isnan(t_r) & np.isfinite(seconds) & (frame != WHOLE_SCAN)
     for index in np.flatnonzero(timed.any(axis=1)):
         for each in np.unique(scan[index, timed[index]]):

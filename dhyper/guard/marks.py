@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from dask import delayed
 
-from dhyper.engine.apply import Fitted, find_subjects
-from dhyper.engine.blocks import fetch
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.graph import Graph, call
+from dhyper.core.apply import Fitted, find_subjects
+from dhyper.core.blocks import fetch
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import compute, share
 from dhyper.guard import mismatch
 from dhyper.guard.content import DIMS, Content, Moments, describe, prepare, recognise
 from dhyper.guard.duplicates import check_distinct_contents, check_distinct_scans
@@ -33,37 +34,36 @@ class Marks(NamedTuple):
         return {name: xr.Variable(("subject", "time"), mask) for name, mask in self._asdict().items()}
 
 
-def seen_rows(cohort: Cohort) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
+def seen_rows(subjects: Subjects) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
     """The arrays by which a model knows its fit's rows and people again. Refuses one person under two ids."""
-    if not cohort.guarded:
-        return seen_ids(cohort)
-    check_distinct_scans(cohort)
-    graph = Graph()
-    run, frames = graph.share(cohort.coords["run"].values), cohort.coords["frame"].values
+    if not subjects.guarded:
+        return seen_ids(subjects)
+    check_distinct_scans(subjects)
+    run, frames = share(subjects.coords["run"].values), subjects.coords["frame"].values
     tasks = [
-        graph.add(describe, sample, run, graph.share(frame))
-        for sample, frame in zip(add_samples(graph, cohort), frames, strict=True)
+        delayed(describe)(sample, run, share(frame))
+        for sample, frame in zip(add_samples(subjects), frames, strict=True)
     ]
-    contents = graph.compute(tasks, _STEP)
-    check_distinct_contents(cohort.subjects, contents)
+    contents = compute(tasks, _STEP)
+    check_distinct_contents(subjects.ids, contents)
     arrays = {
         f"sample_{name}": (("subject", *DIMS[name]), np.array(values))
         for name, values in zip(Content._fields, zip(*contents, strict=True), strict=True)
     }
-    return seen_ids(cohort) | arrays | {"data_set": (("subject",), np.array(_data_sets(cohort), object))}
+    return seen_ids(subjects) | arrays | {"data_set": (("subject",), np.array(_data_sets(subjects), object))}
 
 
 def mark_rows(
-    cohort: Cohort, parts: Sequence[xr.Dataset], *, check_scale: bool = False, check_people: bool = False
+    subjects: Subjects, parts: Sequence[xr.Dataset], *, check_scale: bool = False, check_people: bool = False
 ) -> Marks:
     """Find the rows that the model with these parts has seen, and those that share their noise.
 
     One block of each subject is read, if the model has a sample of that subject.
     """
-    fitted, similar = was_seen(cohort, parts), np.zeros_like(cohort.has_time)
+    fitted, similar = was_seen(subjects, parts), np.zeros_like(subjects.has_time)
     for part in parts:
-        if cohort.guarded and "sample_gap" in part and (indices := _in_part(cohort, part)):
-            same, similar[indices], compared = _by_content(cohort, indices, part)
+        if subjects.guarded and "sample_gap" in part and (indices := _in_part(subjects, part)):
+            same, similar[indices], compared = _by_content(subjects, indices, part)
             fitted[indices] |= same
             if check_scale:
                 mismatch.check_scale(compared)
@@ -71,35 +71,37 @@ def mark_rows(
                 mismatch.check_people(compared)
     gaps = [gap for part in parts if "sample_gap" in part for gap in part["sample_gap"].values]
     gap = int(np.median(gaps)) if gaps else 0
-    fitted &= cohort.has_time
-    near = near_in_time(cohort, parts, fitted, gap)
-    if (unexplained := similar & cohort.has_time & ~near).any():  # a fitted frame must lie close to each
-        near |= near_in_time(cohort, parts, unexplained, gap) | _interleaved(cohort, unexplained)
-    return Marks(fitted, (near | similar | carried(cohort, "near_fitted")) & cohort.has_time & ~fitted)
+    fitted &= subjects.has_time
+    near = near_in_time(subjects, parts, fitted, gap)
+    if (unexplained := similar & subjects.has_time & ~near).any():  # a fitted frame must lie close to each
+        near |= near_in_time(subjects, parts, unexplained, gap) | _interleaved(subjects, unexplained)
+    return Marks(fitted, (near | similar | carried(subjects, "near_fitted")) & subjects.has_time & ~fitted)
 
 
-def _interleaved(cohort: Cohort, similar: np.ndarray) -> np.ndarray:
+def _interleaved(subjects: Subjects, similar: np.ndarray) -> np.ndarray:
     """All rows of the runs that resemble fitted rows all over. The others there only just escaped notice."""
-    run, found = cohort.coords["run"].values, np.zeros_like(similar)
+    run, found = subjects.coords["run"].values, np.zeros_like(similar)
     for rows in (run == number for number in np.unique(run)):
         stretches = np.count_nonzero(np.diff(similar[:, rows].astype(int), prepend=0) == 1, axis=1)
         found[:, rows] = (stretches >= max(5, rows.sum() / 25))[:, None]
     return found
 
 
-def _data_sets(cohort: Cohort) -> list[str]:
+def _data_sets(subjects: Subjects) -> list[str]:
     return (
-        list(cohort.coords["data_set"].values) if "data_set" in cohort.coords else [""] * len(cohort.subjects)
+        list(subjects.coords["data_set"].values)
+        if "data_set" in subjects.coords
+        else [""] * len(subjects.ids)
     )
 
 
-def _in_part(cohort: Cohort, part: xr.Dataset) -> list[int]:
+def _in_part(subjects: Subjects, part: xr.Dataset) -> list[int]:
     known = set(map(str, part["subject"].values))
-    return [index for index, subject in enumerate(cohort.subjects) if subject in known]
+    return [index for index, subject in enumerate(subjects.ids) if subject in known]
 
 
 def _by_content(
-    cohort: Cohort, indices: list[int], part: xr.Dataset
+    subjects: Subjects, indices: list[int], part: xr.Dataset
 ) -> tuple[np.ndarray, np.ndarray, list[mismatch.Comparison]]:
     """For these subjects, who are in this part: the fitted rows, the rows that resemble one, and both sides."""
     # The fields over rows and axes are large and may be in a store, so only the tasks read those.
@@ -110,22 +112,19 @@ def _by_content(
     ]
     contents, fitted = (
         list(map(Content, *fields)),
-        find_subjects([part], [cohort.subjects[i] for i in indices]),
+        find_subjects([part], [subjects.ids[i] for i in indices]),
     )
-    graph = Graph()
-    run = graph.share(cohort.coords["run"].values)
+    run = share(subjects.coords["run"].values)
     wanted = {index: contents[own.position].voxel_id for index, own in zip(indices, fitted, strict=True)}
     prepared = []
-    for own, sample in zip(fitted, add_samples(graph, cohort, wanted), strict=True):
-        arrays = [own.whole(graph, f"sample_{name}") for name in large]
-        content = call(_filled, graph.share(contents[own.position]), large, arrays)
-        prepared.append(graph.add(prepare, sample, content, run))
+    for own, sample in zip(fitted, add_samples(subjects, wanted), strict=True):
+        arrays = [own.whole(f"sample_{name}") for name in large]
+        content = delayed(_filled)(share(contents[own.position]), large, arrays)
+        prepared.append(delayed(prepare)(sample, content, run))
     groups = np.array_split(np.arange(len(prepared)), -(-len(prepared) // _TOGETHER))
-    tasks = [graph.add(recognise, [prepared[number] for number in group]) for group in groups]
-    same, similar, given = zip(
-        *(each for group in graph.compute(tasks, _STEP) for each in group), strict=True
-    )
-    compared = [_comparison(cohort, contents, *each) for each in zip(indices, fitted, given, strict=True)]
+    tasks = [delayed(recognise)([prepared[number] for number in group]) for group in groups]
+    same, similar, given = zip(*(each for group in compute(tasks, _STEP) for each in group), strict=True)
+    compared = [_comparison(subjects, contents, *each) for each in zip(indices, fitted, given, strict=True)]
     return np.array(same), np.array(similar), compared
 
 
@@ -134,20 +133,22 @@ def _filled(content: Content, names: list[str], values: list[Any]) -> Content:
 
 
 def _comparison(
-    cohort: Cohort, contents: list[Content], index: int, own: Fitted, given: Moments
+    subjects: Subjects, contents: list[Content], index: int, own: Fitted, given: Moments
 ) -> mismatch.Comparison:
-    rows, scans = cohort.has_time[index], own.value("seen_scan_id")
-    frames = own.value("seen_frame")[scans != NO_SCAN], cohort.coords["frame"].values[index, rows]
-    predicted = "coverage" in cohort.coords  # by another model, so with less variance than measured rows have
+    rows, scans = subjects.has_time[index], own.value("seen_scan_id")
+    frames = own.value("seen_frame")[scans != NO_SCAN], subjects.coords["frame"].values[index, rows]
+    predicted = (
+        "coverage" in subjects.coords
+    )  # by another model, so with less variance than measured rows have
     alike = np.flatnonzero(own.part.arrays["geometry"].values == own.value("geometry"))
     return mismatch.Comparison(
-        cohort.subjects[index],
+        subjects.ids[index],
         contents[own.position],
         given,
         [contents[other] for other in alike[alike != own.position][:_TOGETHER]],
         (_n_frames(frames[0]), 0 if predicted else _n_frames(frames[1])),
-        (own.value("data_set"), _data_sets(cohort)[index]),
-        bool(np.isin(scans_of(cohort, index, rows), scans).any()),
+        (own.value("data_set"), _data_sets(subjects)[index]),
+        bool(np.isin(scans_of(subjects, index, rows), scans).any()),
     )
 
 

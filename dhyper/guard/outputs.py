@@ -11,10 +11,10 @@ import numpy as np
 import xarray as xr
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dhyper.engine.graph import active_client
+from dhyper.core.arrays import Array, floating, take, to_host
+from dhyper.core.quality import digest
+from dhyper.core.tasks import active_client
 from dhyper.guard.fingerprints import FINE, NONE, WINDOW, fingerprints
-from dhyper.kernels.arrays import Array, floating, take, to_host
-from dhyper.kernels.quality import digest
 
 _FEATURES = 32  # of a block, the first ones that have values
 _MOST_BYTES = 32 * 2**20

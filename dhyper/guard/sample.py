@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from dask import delayed
 
-from dhyper.engine.blocks import Block, fetch, fetch_rows
-from dhyper.engine.cohort import Cohort, as_cohort
-from dhyper.engine.graph import Graph, call
-from dhyper.kernels.arrays import floating, take, to_host
+from dhyper.core.arrays import floating, take, to_host
+from dhyper.core.blocks import Block, fetch, fetch_rows
+from dhyper.core.subjects import Subjects, as_subjects
+from dhyper.core.tasks import share
 from dhyper.store.schema import PADDING
 
 N_VOXELS = 256
@@ -26,26 +27,24 @@ class Sample(NamedTuple):
     voxel_std: np.ndarray
 
 
-def add_samples(graph: Graph, cohort: Cohort, wanted: dict[int, np.ndarray] | None = None) -> list[Any]:
-    """Task arguments that arrive as Samples: of a new choice of voxels for everyone, or of those `wanted`.
+def add_samples(subjects: Subjects, wanted: dict[int, np.ndarray] | None = None) -> list[Any]:
+    """Delayed arguments that arrive as Samples: of a new choice of voxels for everyone, or of those `wanted`.
 
-    `wanted` has voxel ids for some subjects, by rising position in the cohort.
+    `wanted` has voxel ids for some subjects, by rising position in the subjects.
     """
     samples = []
-    for index, voxel_id, columns in _sampled(cohort, wanted):
-        source = cohort.data[index]
+    for index, voxel_id, columns in _sampled(subjects, wanted):
+        source = subjects.data[index]
         numbers = _blocks_of(columns, source.edges)
-        blocks = [block for n in numbers for block in source.blocks(graph, range(n, n + 1))]
-        removed = [each[index].blocks(graph) for each in cohort.standardizing] or [[], []]
-        samples.append(
-            call(_read, blocks, *removed, graph.share((voxel_id, columns, cohort.has_time[index])))
-        )
+        blocks = [block for n in numbers for block in source.blocks(range(n, n + 1))]
+        removed = [each[index].blocks() for each in subjects.standardizing] or [[], []]
+        samples.append(delayed(_read)(blocks, *removed, share((voxel_id, columns, subjects.has_time[index]))))
     return samples
 
 
-def sampled_blocks(cohort: Cohort) -> list[list[int]]:
+def sampled_blocks(subjects: Subjects) -> list[list[int]]:
     """The numbers of the blocks that a fit reads for each subject's sample."""
-    return [_blocks_of(columns, cohort.data[index].edges) for index, _, columns in _sampled(cohort, None)]
+    return [_blocks_of(columns, subjects.data[index].edges) for index, _, columns in _sampled(subjects, None)]
 
 
 def _blocks_of(columns: np.ndarray, edges: list[int]) -> list[int]:
@@ -54,20 +53,20 @@ def _blocks_of(columns: np.ndarray, edges: list[int]) -> list[int]:
 
 def narrowed(study: xr.Dataset) -> xr.Dataset:
     """The study's sampled voxels, read once and kept, for checking several folds."""
-    columns = np.unique([own for _, _, own in _sampled(as_cohort(study), None)])
+    columns = np.unique([own for _, _, own in _sampled(as_subjects(study), None)])
     return study["bold"].isel(voxel=columns[columns >= 0]).persist().to_dataset()
 
 
 def _sampled(
-    cohort: Cohort, wanted: dict[int, np.ndarray] | None
+    subjects: Subjects, wanted: dict[int, np.ndarray] | None
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Each sampled subject's position, its voxel ids and their columns."""
     in_atlas = np.broadcast_to(
-        fetch(cohort.coords["voxel_region"].data) != 0, cohort.coords["voxel_id"].shape
+        fetch(subjects.coords["voxel_region"].data) != 0, subjects.coords["voxel_id"].shape
     )
-    every_id, masks = (fetch_rows(cohort.coords[name].data) for name in ("voxel_id", "has_voxel"))
-    complete = (cohort.n_voxels == in_atlas.shape[1]).all()  # then the masks need not be read again
-    for index, (source, ids) in enumerate(zip(cohort.data, every_id, strict=True)):
+    every_id, masks = (fetch_rows(subjects.coords[name].data) for name in ("voxel_id", "has_voxel"))
+    complete = (subjects.n_voxels == in_atlas.shape[1]).all()  # then the masks need not be read again
+    for index, (source, ids) in enumerate(zip(subjects.data, every_id, strict=True)):
         present = np.ones(ids.size, bool) if complete else next(masks)
         if wanted is None:
             inside = present & in_atlas[index]
@@ -84,8 +83,8 @@ def _chosen(columns: np.ndarray, ids: np.ndarray, edges: list[int]) -> np.ndarra
     """
     blocks = np.searchsorted(edges, columns, "right")
     near = np.zeros(columns.size, bool)
-    for share in [0.5] if len(edges) <= _BLOCKS_PER_PLACE + 1 else [0.3, 0.7]:
-        middle = int(share * columns.size)
+    for place in [0.5] if len(edges) <= _BLOCKS_PER_PLACE + 1 else [0.3, 0.7]:
+        middle = int(place * columns.size)
         own = blocks == blocks[middle : middle + 1]
         if own.sum() < N_VOXELS:
             own[max(middle - N_VOXELS // 2, 0) :][:N_VOXELS] = True

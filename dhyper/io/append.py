@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 import zarr
+from dask import delayed
 from dask.tokenize import tokenize
 
-from dhyper.engine.blocks import Block, Stream, fetch, fetch_rows, gather, streams
-from dhyper.engine.graph import Graph, batches
+from dhyper.core.blocks import Block, Stream, fetch, fetch_rows, gather, streams
+from dhyper.core.tasks import batches, compute, share
 from dhyper.errors import InputError, listing
 from dhyper.io import writer
 from dhyper.io.layout import Layout, count_regions
@@ -22,9 +23,9 @@ from dhyper.io.surfaces import STRUCTURES, placed_coordinates
 from dhyper.io.timeline import Timeline
 from dhyper.store.array import StoredArray, open_arrays
 from dhyper.store.columns import columns_of, stretches_of
-from dhyper.store.draft import Draft, check_space
 from dhyper.store.labels import check_spellings
 from dhyper.store.location import Location, StoreLike
+from dhyper.store.new_store import NewStore, check_space
 from dhyper.store.ownership import METADATA, array_files
 from dhyper.store.schema import DERIVED_FIELDS, FIELDS, KIND_KEY, PADDING, SURFACE_FIELDS, VERSION_KEY
 from dhyper.store.staging import Staging, check_not_reserved
@@ -98,10 +99,10 @@ def _append(staging: Staging, new: xr.Dataset, call: str) -> None:
     # The masks and means have one chunk for each subject, which must be as wide as the study.
     kept = [name for name in ("bold", *PER_SUBJECT) if record and (width == old_width or name not in _BLANK)]
 
-    with Draft(location, "study", overwrite=True, staging=staging) as draft:
-        stored = declare_study(draft, *sizes, like=earlier["bold"] if record else None)
+    with NewStore(location, "study", overwrite=True, staging=staging) as new_store:
+        stored = declare_study(new_store, *sizes, like=earlier["bold"] if record else None)
         n_written = sizes[0] - (n_old if kept else 0)
-        check_space(draft.location, writer.study_bytes(n_written, *sizes[1:]), "Use a larger disk.")
+        check_space(new_store.location, writer.study_bytes(n_written, *sizes[1:]), "Use a larger disk.")
         _copy(
             parts[0], keys[0], layout, to_stored, {name: stored[name] for name in stored if name not in kept}
         )
@@ -112,8 +113,8 @@ def _append(staging: Staging, new: xr.Dataset, call: str) -> None:
         chunks = [
             file for name in kept for file in array_files(location, name) if file.startswith(f"{name}/c/")
         ]
-        draft.commit(
-            users | write_coordinates(draft, coordinates, made_by), keep=chunks, call=call, **details
+        new_store.commit(
+            users | write_coordinates(new_store, coordinates, made_by), keep=chunks, call=call, **details
         )
 
 
@@ -249,8 +250,8 @@ def _copy(
     sources = {name: streams(part.study[name].data) for name in ("bold", *_BLANK) if name in stored}
     own_ids = fetch_rows(part.study["voxel_id"].data)
     for group in batches(range(part.study.sizes["subject"]), 64):
-        graph, writes = Graph(), []
-        rows = graph.share(part.rows)
+        writes = []
+        rows = share(part.rows)
         for number, ids in zip(group, own_ids, strict=False):
             index, columns = part.first + number, np.arange(len(keys), dtype=np.int32)
             if layout:  # the store's own subjects keep their padding, so that their columns stay in step
@@ -258,23 +259,23 @@ def _copy(
                 columns = layout.place(columns[kept], keys[kept])
             columns = columns[to_stored]
             if "bold" in stored:
-                add = partial(_add_shard, graph, stored["bold"], index, sources["bold"][number], rows)
+                add = partial(_add_shard, stored["bold"], index, sources["bold"][number], rows)
                 writes += [add(shard.start, columns[shard]) for shard in writer.shards(stored["bold"])]
-            shared = graph.share(columns)
+            shared = share(columns)
             for name in _BLANK:
-                whole = sources[name][number].whole(graph)
-                writes.append(graph.add(_write_field, stored[name], index, whole, part.scans, shared))
+                whole = sources[name][number].whole()
+                writes.append(delayed(_write_field)(stored[name], index, whole, part.scans, shared))
             for name in {"events", "confounds"}.intersection(stored):
                 stored[name][index] = _taken(fetch(part.study[name].data[number]), part.scans, 0, "")
-        graph.compute(writes, "Writing the study")
+        compute(writes, "Writing the study")
 
 
 def _add_shard(
-    graph: Graph, bold: StoredArray, index: int, source: Stream, rows: Any, start: int, columns: np.ndarray
+    bold: StoredArray, index: int, source: Stream, rows: Any, start: int, columns: np.ndarray
 ) -> Any:
     real = columns[columns != _NOWHERE]
-    blocks = source.covering(graph, real.min(), real.max() + 1) if real.size else []
-    return graph.add(_write_shard, bold, index, start, blocks, rows, graph.share(columns))
+    blocks = source.covering(real.min(), real.max() + 1) if real.size else []
+    return delayed(_write_shard)(bold, index, start, blocks, rows, share(columns))
 
 
 def _write_shard(

@@ -10,21 +10,22 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
+from dask import delayed
 
-from dhyper.engine.blocks import Block, Stream, stream
-from dhyper.engine.graph import Graph, active_client, batches, call
-from dhyper.engine.survey import plain_arrays, survey, warn_frozen
+from dhyper.core.arrays import Array, floating, take, to_host
+from dhyper.core.blocks import Block, Stream, stream
+from dhyper.core.survey import plain_arrays, survey, warn_frozen
+from dhyper.core.tasks import active_client, batches, compute, share
 from dhyper.errors import InputError, check_choice, listing, noting_warnings
 from dhyper.io import writer
 from dhyper.io.layout import Layout, count_regions, region_ids
 from dhyper.io.options import as_text, per_subject, run_t_r
 from dhyper.io.repeats import check_distinct_scans
 from dhyper.io.timeline import Timeline
-from dhyper.kernels.arrays import Array, floating, take, to_host
 from dhyper.store import geometry
-from dhyper.store.draft import Draft, check_space
 from dhyper.store.labels import check_spellings, label_texts
 from dhyper.store.location import StoreLike
+from dhyper.store.new_store import NewStore, check_space
 from dhyper.store.schema import PADDING
 from dhyper.store.study import declare_study, finish_study
 
@@ -78,33 +79,31 @@ def from_arrays(
     regions, names = _regions(subjects, shapes, region)
     layout = Layout.fitting(map(count_regions, regions))
     sizes = (len(subjects), timeline.n_times, sum(layout.widths), len(timeline.runs))
-    draft = Draft(store, "study", overwrite=overwrite)
-    check_space(draft.location, writer.study_bytes(*sizes), "Use a larger disk.")
+    new_store = NewStore(store, "study", overwrite=overwrite)
+    check_space(new_store.location, writer.study_bytes(*sizes), "Use a larger disk.")
 
-    with _near(list(arrays.values())), draft:
+    with _near(list(arrays.values())), new_store:
         writer.check_writer_memory(*sizes[1:3])
         usable = list(_survey(arrays, timeline, standardize, check_frames))
         if check_frames:
             check_distinct_scans(timeline.coordinates)
-        stored = declare_study(draft, *sizes)
+        stored = declare_study(new_store, *sizes)
         runs = tuple(map(writer.Run, timeline.runs))
         for group in batches(range(len(subjects)), 64):
-            graph, results = Graph(), []
+            results = []
             for index in group:
                 voxel_id = layout.place(np.arange(shapes[index][1]), regions[index])
                 has_voxel = np.unpackbits(usable[index]).view(bool)[voxel_id] & (voxel_id != PADDING)
                 has_time = timeline.coordinates["has_time"][index]
-                subject = graph.share(writer.Subject(subjects[index], runs, has_time, has_voxel, voxel_id))
-                read = _reader(graph, arrays[subjects[index]], voxel_id, subject)
-                results.append(
-                    writer.add_subject(graph, stored, index, subject, read, standardize=standardize)
-                )
-            graph.compute(results, "Writing the study")
+                subject = share(writer.Subject(subjects[index], runs, has_time, has_voxel, voxel_id))
+                read = _reader(arrays[subjects[index]], voxel_id, subject)
+                results.append(writer.add_subject(stored, index, subject, read, standardize=standardize))
+            compute(results, "Writing the study")
         grids = [geometry.columns(n) for _, n in shapes]
         spaces = {"geometry": grids, "space_id": [geometry.space_id(grid) for grid in grids]}
         coordinates = timeline.coordinates | layout.coordinates(names) | spaces
         made_by = {"function": "from_arrays", "standardize": standardize, "check_frames": check_frames}
-        return finish_study(draft, coordinates, made_by)
+        return finish_study(new_store, coordinates, made_by)
 
 
 def _near(arrays: Sequence[Array]) -> AbstractContextManager[Any]:
@@ -191,20 +190,20 @@ def _survey(
         yield np.packbits(found.has_voxel)
 
 
-def _reader(graph: Graph, array: Array, voxel_id: np.ndarray, subject: Any) -> Any:
+def _reader(array: Array, voxel_id: np.ndarray, subject: Any) -> Any:
     """What `writer.add_subject` takes as `read`."""
     order = voxel_id[voxel_id != PADDING]
     is_sorted = bool((np.diff(order) > 0).all())
     if not is_sorted and not isinstance(array, da.Array) and not active_client():
-        held = graph.share(array)
-        return lambda columns: call(_from_memory, held, subject)
-    return partial(_overlapping, graph, stream(array if is_sorted else array[:, order]), voxel_id, subject)
+        held = share(array)
+        return lambda columns: delayed(_from_memory)(held, subject)
+    return partial(_overlapping, stream(array if is_sorted else array[:, order]), voxel_id, subject)
 
 
-def _overlapping(graph: Graph, source: Stream, voxel_id: np.ndarray, subject: Any, columns: slice) -> Any:
+def _overlapping(source: Stream, voxel_id: np.ndarray, subject: Any, columns: slice) -> Any:
     start, stop = _stretch(voxel_id, columns)
     span = range(np.searchsorted(source.edges, start, "right") - 1, np.searchsorted(source.edges, stop))
-    return call(_from_blocks, source.blocks(graph, span) if start < stop else [], subject)
+    return delayed(_from_blocks)(source.blocks(span) if start < stop else [], subject)
 
 
 def _stretch(voxel_id: np.ndarray, columns: slice) -> tuple[int, int]:

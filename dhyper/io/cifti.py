@@ -36,13 +36,13 @@ class CiftiScan(SurfaceScan):
         batch = np.empty(
             (np.clip(_BATCH_BYTES // (size * self.n_rows), 1, self.n_frames), self.n_rows), self.dtype
         )
-        slab = np.empty((max(_READ_BYTES // (size * self.n_frames), 1), self.n_frames), self.dtype)
+        reader = np.empty((max(_READ_BYTES // (size * self.n_frames), 1), self.n_frames), self.dtype)
         with reading(self.source, "CIFTI"), open(self.source, "rb") as file:
             for first in range(0, self.n_frames, len(batch)):
                 frames = batch[: self.n_frames - first]
                 file.seek(self.offset)
-                for row in range(0, self.n_rows, len(slab)):
-                    part = slab[: self.n_rows - row]
+                for row in range(0, self.n_rows, len(reader)):
+                    part = reader[: self.n_rows - row]
                     if file.readinto(part.reshape(-1).view(np.uint8).data) != part.nbytes:
                         raise EOFError(f"it ends near row {row} of {self.n_rows}")
                     frames[:, row : row + len(part)] = part[:, first : first + len(frames)].T

@@ -13,10 +13,10 @@ from nibabel.cifti2 import BrainModelAxis, ScalarAxis, SeriesAxis
 from nibabel.gifti import GiftiDataArray, GiftiMetaData
 from nibabel.spatialimages import HeaderDataError
 
-from dhyper.engine.memory import client_budget
+from dhyper.core.arrays import to_host
+from dhyper.core.memory import client_budget
 from dhyper.errors import InputError, LeakError, TooLargeError, listing, warn
 from dhyper.io.places import Placed, image_format, place
-from dhyper.kernels.arrays import to_host
 from dhyper.store.geometry import HEMISPHERES, brain_models
 
 _ALIGNED = 2  # NIfTI's code for a space that is not named

@@ -25,9 +25,9 @@ from dhyper.io.scan import Scan
 from dhyper.io.timeline import Timeline
 from dhyper.io.timing import T_R_TOLERANCE, timed
 from dhyper.io.xcp_d import RestoredScan, check_none_cut, check_same_start, restored
-from dhyper.store.draft import Draft
 from dhyper.store.geometry import describe, same_grid, structures
 from dhyper.store.location import StoreLike
+from dhyper.store.new_store import NewStore
 
 
 @noting_warnings()
@@ -93,7 +93,7 @@ def from_images(
             raise InputError(f"{name} needs an atlas.")
     if condition_column is not None and events is None:
         raise InputError("condition_column needs events.")
-    draft = Draft(store, "study", overwrite=overwrite, keyed_later=True)
+    new_store = NewStore(store, "study", overwrite=overwrite, keyed_later=True)
     subjects, names, files = arrange(images, "images")
     check_lists(images, names, events=events, confounds=confounds, start=start, t_r=t_r)
     if len(subjects) > 1 and confounds is not None and not isinstance(confounds, Mapping):
@@ -146,7 +146,7 @@ def from_images(
     return ingest(
         list(map(Person, subjects, grids, entries, masks, atlases, _data_sets(trees, entries))),
         Timeline(subjects, names, lengths, t_r),
-        draft,
+        new_store,
         like=None if like is None else read_like(like, subjects, grids),
         region_names=regions,
         scratch=scratch,

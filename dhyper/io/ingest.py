@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from dask import delayed
 from dask.tokenize import tokenize
 
 from dhyper._version import __version__
-from dhyper.engine.graph import Graph, call
-from dhyper.engine.memory import check_task_memory
-from dhyper.engine.survey import describe_faults, usable_voxels, warn_frozen
+from dhyper.core.memory import check_task_memory
+from dhyper.core.quality import NO_ROW_ID, Moments
+from dhyper.core.survey import describe_faults, usable_voxels, warn_frozen
+from dhyper.core.tasks import compute, share
 from dhyper.errors import InputError, StoreError, listing, warn, warn_some
 from dhyper.io import checkpoints, writer
 from dhyper.io.confounds import check_leaves_data, confound_basis, leaves_data, read_confounds
@@ -29,10 +31,9 @@ from dhyper.io.scan import Scan
 from dhyper.io.spool import BATCH_BYTES, Found, Spool, spool_scan
 from dhyper.io.surfaces import place_keys, placed_coordinates
 from dhyper.io.timeline import Timeline
-from dhyper.kernels.quality import NO_ROW_ID, Moments
-from dhyper.store.draft import Draft, check_space
 from dhyper.store.geometry import space_id
 from dhyper.store.location import Location, StoreLike
+from dhyper.store.new_store import NewStore, check_space
 from dhyper.store.study import PER_SUBJECT, block_width, declare_study, finish_study
 
 
@@ -81,7 +82,7 @@ class _Runs(NamedTuple):
 def ingest(
     people: Sequence[Person],
     timeline: Timeline,
-    draft: Draft,
+    new_store: NewStore,
     *,
     like: Pattern | None,
     region_names: Mapping[int, str],
@@ -93,12 +94,12 @@ def ingest(
     scans = [entry.scan for person in people for entry in person.entries]
     check_task_memory(3 * BATCH_BYTES + 24 * max(scan.n_cells for scan in scans), "Reading these images")
     runs = _Runs(tuple(timeline.names), timeline.runs, tuple(timeline.t_r))
-    with _scratch(draft, scratch) as folder:
-        graph, results = Graph(), []
+    with _scratch(new_store, scratch) as folder:
+        results = []
         for index, person in enumerate(people):
-            fixed = like.voxel_id[index].whole(graph) if like else None
-            results.append(graph.add(_prepare, _share(graph, person), runs, fixed, folder))
-        prepared = graph.compute(results, "Checking masks and tables")
+            fixed = like.voxel_id[index].whole() if like else None
+            results.append(delayed(_prepare)(_share(person), runs, fixed, folder))
+        prepared = compute(results, "Checking masks and tables")
         warn_some([note for scan in scans for note in scan.notes], "headers")
         warn_some([note for each in prepared for note in each.notes], "masks and tables")
         if lost := [note for each in prepared for note in each.lost]:
@@ -114,26 +115,26 @@ def ingest(
         key = tokenize(
             [each.key for each in prepared], repr(runs), standardize, check_frames, folder.url, form
         )
-        work = _work_folder(folder, draft.claim(key))
+        work = _work_folder(folder, new_store.claim(key))
         found = [checkpoints.load(work / f"{index}.npz") for index in range(len(people))]
         left = [index for index, saved in enumerate(found) if saved is None]
         n_rows = sum(_unread_rows(work, index, people[index]) for index in left)
-        _check_disks(draft.location, writer.study_bytes(len(left), *sizes[1:]), folder, 4 * n_rows * sizes[2])
+        _check_disks(
+            new_store.location, writer.study_bytes(len(left), *sizes[1:]), folder, 4 * n_rows * sizes[2]
+        )
         if len(left) < len(people):
-            stored = {name: draft.earlier_array(name) for name in ("bold", *PER_SUBJECT)}
+            stored = {name: new_store.earlier_array(name) for name in ("bold", *PER_SUBJECT)}
         else:
-            stored = declare_study(draft, *sizes)
-        graph, results = Graph(), []
+            stored = declare_study(new_store, *sizes)
+        results = []
         for index in left:
             # Each task reads the ids itself: as one shared result, every subject's would be held at once.
             chosen = _voxels_file(folder, prepared[index].key)
-            ids = like.voxel_id[index].whole(graph) if like else call(_place, chosen, layout)
+            ids = like.voxel_id[index].whole() if like else delayed(_place)(chosen, layout)
             results.append(
-                _add_person(graph, stored, index, people[index], ids, runs, work, standardize, check_frames)
+                _add_person(stored, index, people[index], ids, runs, work, standardize, check_frames)
             )
-        for index, rows in zip(
-            left, graph.compute(results, "Writing the study") if left else [], strict=True
-        ):
+        for index, rows in zip(left, compute(results, "Writing the study") if left else [], strict=True):
             found[index] = rows
         notes = [
             _note_rows(timeline, index, person, found[index], check_frames)
@@ -145,31 +146,31 @@ def ingest(
         grids = like.geometry if like else [person.geometry for person in people]
         spaces = {"geometry": grids, "space_id": [space_id(grid) for grid in grids]}
         spaces["data_set"] = [person.data_set for person in people]
-        return finish_study(draft, timeline.coordinates | columns | spaces, made_by)
+        return finish_study(new_store, timeline.coordinates | columns | spaces, made_by)
 
 
 @contextmanager
-def _scratch(draft: Draft, scratch: StoreLike | None) -> Iterator[Location]:
-    """Enter the draft, and give the scratch folder, which stays only as long as the draft is unfinished."""
+def _scratch(new_store: NewStore, scratch: StoreLike | None) -> Iterator[Location]:
+    """Enter the new store, and give the scratch folder, which stays only as long as the new store is unfinished."""
     if scratch is None:
-        with draft:
-            yield draft.scratch
+        with new_store:
+            yield new_store.scratch
         return
     # Named after the study, so that running again finds what a killed job left.
-    name = f"dhyper-scratch-{hashlib.sha256(draft.target.url.encode()).hexdigest()[:16]}"
-    draft.other_scratch = Location.of(scratch) / name
-    with draft:
+    name = f"dhyper-scratch-{hashlib.sha256(new_store.target.url.encode()).hexdigest()[:16]}"
+    new_store.other_scratch = Location.of(scratch) / name
+    with new_store:
         try:
-            (draft.scratch / "probe").write(b"")
+            (new_store.scratch / "probe").write(b"")
         except OSError as error:
             raise InputError(
                 f"{scratch} cannot be written ({error.strerror}). Set scratch elsewhere."
             ) from None
-        yield draft.scratch
+        yield new_store.scratch
 
 
 def _work_folder(scratch: Location, stamp: str) -> Location:
-    """The folder for the draft with this stamp. What was done for any other is removed."""
+    """The folder for the new store with this stamp. What was done for any other is removed."""
     if (parent := scratch / "work").exists():
         for entry in parent.fs.ls(parent.url, detail=False):
             if (name := entry.rstrip("/").rpartition("/")[2]) != stamp:
@@ -205,14 +206,14 @@ def _device(place: Location) -> int:
     return next(path for path in (Path(place.url), *Path(place.url).parents) if path.exists()).stat().st_dev
 
 
-def _share(graph: Graph, person: Person) -> Any:
+def _share(person: Person) -> Any:
     """A person as a task argument. Tables and images held in memory are shared, not embedded."""
 
     def held(value: Any) -> Any:
-        return value if value is None or isinstance(value, str | tuple) else graph.share(value)
+        return value if value is None or isinstance(value, str | tuple) else share(value)
 
-    entries = [call(Entry, *entry[:4], held(entry.confounds), entry.censored) for entry in person.entries]
-    return call(Person, *person[:2], entries, list(map(held, person.masks)), held(person.atlas))
+    entries = [delayed(Entry)(*entry[:4], held(entry.confounds), entry.censored) for entry in person.entries]
+    return delayed(Person)(*person[:2], entries, list(map(held, person.masks)), held(person.atlas))
 
 
 def _confounds(subject: str, entry: Entry, runs: _Runs) -> tuple[np.ndarray | None, str]:
@@ -270,7 +271,6 @@ def _place(file: Location, layout: Layout) -> np.ndarray:
 
 
 def _add_person(
-    graph: Graph,
     stored: Mapping[str, Any],
     index: int,
     person: Person,
@@ -287,17 +287,15 @@ def _add_person(
         for entry in person.entries
     )
     found = [
-        graph.add(
-            spool_scan, person.id, entry.scan, entry.start, entry.censored, voxel_id, spool, check_frames
-        )
+        delayed(spool_scan)(person.id, entry.scan, entry.start, entry.censored, voxel_id, spool, check_frames)
         for entry, spool in zip(person.entries, spools, strict=True)
     ]
-    tables = _share(graph, person._replace(masks=(), atlas=None))
-    subject = graph.add(_subject, tables, runs, voxel_id, found, standardize)
+    tables = _share(person._replace(masks=(), atlas=None))
+    subject = delayed(_subject)(tables, runs, voxel_id, found, standardize)
     starts = tuple(runs.rows[entry.run].start for entry in person.entries)
-    read = call(_reader, spools, starts, bold.shape[1])
-    written = writer.add_subject(graph, stored, index, subject, lambda _: read, standardize=standardize)
-    return graph.add(_mark_done, written, graph.add(_rows, found), work / f"{index}.npz")
+    read = delayed(_reader)(spools, starts, bold.shape[1])
+    written = writer.add_subject(stored, index, subject, lambda _: read, standardize=standardize)
+    return delayed(_mark_done)(written, delayed(_rows)(found), work / f"{index}.npz")
 
 
 def _subject(

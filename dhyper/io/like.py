@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from dhyper.engine.blocks import Stream, fetch, fetch_rows, streams
+from dhyper.core.blocks import Stream, fetch, fetch_rows, streams
 from dhyper.errors import InputError, listing
 from dhyper.io.scan import is_path
 from dhyper.io.surfaces import STRUCTURES, structure_codes

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dhyper.engine.blocks import fetch
+from dhyper.core.blocks import fetch
 from dhyper.errors import InputError, listing
 from dhyper.io.like import voxels_of
 from dhyper.store.geometry import describe, same_grid

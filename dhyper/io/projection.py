@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from dhyper.engine.blocks import fetch
-from dhyper.engine.cohort import with_subject_axis
+from dhyper.core.blocks import fetch
+from dhyper.core.subjects import with_subject_axis
 from dhyper.errors import InputError, listing
 from dhyper.io.formats import check_map, is_map, open_map
 from dhyper.io.like import voxels_of

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from dhyper.core.frames import KEEP_FRAMES
+from dhyper.core.quality import NO_ROW_ID
 from dhyper.errors import InputError
-from dhyper.kernels.frames import KEEP_FRAMES
-from dhyper.kernels.quality import NO_ROW_ID
 
 Place = tuple[str, str]  # a subject's id and a run's name
 

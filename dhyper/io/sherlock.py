@@ -13,8 +13,8 @@ from scipy.io import loadmat
 
 from dhyper.errors import InputError, check_count
 from dhyper.io.images import from_images
-from dhyper.store.draft import check_target
 from dhyper.store.location import Location, StoreLike
+from dhyper.store.new_store import check_target
 from dhyper.store.study import open_study
 
 _ORIGIN = (

@@ -6,16 +6,17 @@ from typing import NamedTuple
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask import delayed
 
-from dhyper.engine.graph import Graph, call
+from dhyper.core.quality import digest
+from dhyper.core.tasks import compute, lazy_array
 from dhyper.errors import InputError, check_count, check_positive
 from dhyper.io import writer
 from dhyper.io.layout import Layout
 from dhyper.io.timeline import Timeline
-from dhyper.kernels.quality import digest
 from dhyper.store import geometry
-from dhyper.store.draft import Draft, check_space
 from dhyper.store.location import StoreLike
+from dhyper.store.new_store import NewStore, check_space
 from dhyper.store.study import block_width, declare_study, finish_study, unstored_study
 
 _T_R = 2.0
@@ -74,18 +75,18 @@ def simulate(
     if store is None:
         return unstored_study(coordinates | _lazy_fields(plant, sizes[0], sizes[3]), made_by)
 
-    draft = Draft(store, "study", overwrite=overwrite)
-    check_space(draft.location, writer.study_bytes(*sizes), "Use a larger disk.")
+    new_store = NewStore(store, "study", overwrite=overwrite)
+    check_space(new_store.location, writer.study_bytes(*sizes), "Use a larger disk.")
     writer.check_writer_memory(n_times, n_voxels)
-    with draft:
-        stored = declare_study(draft, *sizes)
-        graph, results = Graph(), []
+    with new_store:
+        stored = declare_study(new_store, *sizes)
+        results = []
         for index, name in enumerate(timeline.subjects):
-            subject = graph.add(_subject, plant, name, timeline.runs)
+            subject = delayed(_subject)(plant, name, timeline.runs)
             read = partial(_reader, plant, index)
-            results.append(writer.add_subject(graph, stored, index, subject, read, standardize=False))
-        graph.compute(results, "Simulating")
-        return finish_study(draft, coordinates, made_by)
+            results.append(writer.add_subject(stored, index, subject, read, standardize=False))
+        compute(results, "Simulating")
+        return finish_study(new_store, coordinates, made_by)
 
 
 def _timeline(plant: _Plant, n_subjects: int, n_runs: int) -> Timeline:
@@ -124,7 +125,7 @@ def _subject(plant: _Plant, name: str, runs: tuple[slice, ...]) -> writer.Subjec
 
 
 def _reader(plant: _Plant, subject: int, _: slice) -> object:
-    return call(partial, _block, plant, subject)
+    return delayed(partial)(_block, plant, subject)
 
 
 def _lazy_block(plant: _Plant, subject: int, columns: slice) -> np.ndarray:
@@ -134,14 +135,13 @@ def _lazy_block(plant: _Plant, subject: int, columns: slice) -> np.ndarray:
 def _lazy_fields(plant: _Plant, n_subjects: int, n_runs: int) -> dict[str, object]:
     n_times, n_voxels = plant.n_times, plant.n_voxels
     parts = writer.cut(slice(0, n_voxels), block_width(n_times, n_voxels))
-    graph = Graph()
     blocks = np.empty((n_subjects, 1, len(parts)), object)
     for subject, _, part in np.ndindex(blocks.shape):
-        blocks[subject, 0, part] = graph.add(_lazy_block, plant, subject, parts[part])
+        blocks[subject, 0, part] = delayed(_lazy_block)(plant, subject, parts[part])
     chunks = ((1,) * n_subjects, (n_times,), tuple(part.stop - part.start for part in parts))
     by_voxel, by_scan = (n_subjects, n_voxels), (n_subjects, n_runs, n_voxels)
     return {
-        "bold": graph.array("simulate", blocks, chunks, np.float32),
+        "bold": lazy_array("simulate", blocks, chunks, np.float32),
         "has_voxel": da.ones(by_voxel, dtype=bool, chunks=(1, -1)),
         "voxel_id": da.broadcast_to(da.arange(n_voxels, chunks=-1), by_voxel, chunks=(1, n_voxels)),
         "voxel_mean": da.zeros(by_scan, dtype=np.float32, chunks=(1, -1, -1)),

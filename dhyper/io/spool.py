@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from dhyper.engine.survey import stray_error
+from dhyper.core.frames import LEAST_SAMPLED, evenly, frame_faults
+from dhyper.core.quality import Moments, moments, row_ids
+from dhyper.core.survey import stray_error
 from dhyper.errors import StoreError
 from dhyper.io import checkpoints
 from dhyper.io.scan import Scan
-from dhyper.kernels.frames import LEAST_SAMPLED, evenly, frame_faults
-from dhyper.kernels.quality import Moments, moments, row_ids
 from dhyper.store.location import Location
 from dhyper.store.schema import PADDING
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dhyper.engine.survey import scan_id
-from dhyper.kernels.quality import NO_ROW_ID
+from dhyper.core.quality import NO_ROW_ID
+from dhyper.core.survey import scan_id
 from dhyper.store.schema import NO_SCAN, WHOLE_SCAN
 
 

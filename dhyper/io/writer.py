@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.task_spec import TaskRef
+from dask import delayed
+from dask.delayed import Delayed
 
-from dhyper.engine.graph import Graph
-from dhyper.engine.memory import check_task_memory
+from dhyper.core.memory import check_task_memory
+from dhyper.core.quality import moments
 from dhyper.errors import InputError
-from dhyper.kernels.quality import moments
 from dhyper.store.array import StoredArray
 from dhyper.store.study import block_width
 
@@ -57,21 +57,20 @@ def shards(bold: StoredArray) -> list[slice]:
 
 
 def add_subject(
-    graph: Graph,
     arrays: Mapping[str, StoredArray],
     index: int,
-    subject: TaskRef,
+    subject: Delayed,
     read: Callable[[slice], Any],
     *,
     standardize: bool,
-) -> TaskRef:
+) -> Delayed:
     """Add the tasks that write a Subject. `read(columns)` is a task argument that arrives as a Read."""
     bold = arrays["bold"]
     parts = [
-        graph.add(_write_shard, bold, index, columns, subject, read(columns), standardize)
+        delayed(_write_shard)(bold, index, columns, subject, read(columns), standardize)
         for columns in shards(bold)
     ]
-    return graph.add(_write_fields, arrays, index, subject, parts)
+    return delayed(_write_fields)(arrays, index, subject, parts)
 
 
 def cut(columns: slice, width: int) -> list[slice]:

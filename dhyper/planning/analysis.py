@@ -5,34 +5,34 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.graph import inline
-from dhyper.engine.memory import active_workers, task_budget, task_needs
-from dhyper.engine.regression import size_fit
-from dhyper.engine.samples import block_reads, is_kept
+from dhyper.core.memory import active_workers, task_budget, task_needs
+from dhyper.core.samples import block_reads, is_kept
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import inline
 from dhyper.ensemble.classifier import labelled
 from dhyper.ensemble.evidence import check_samples
 from dhyper.ensemble.multi_region import MultiRegionEnsemble
 from dhyper.ensemble.regions import Regions, Samples, Work, columns_by_region, share_out
-from dhyper.features.glm import GLM
 from dhyper.planning.costs import METADATA_BYTES, Cost, Reading, Step, bookkeeping_bytes
 from dhyper.planning.whole import SCIENCE_BYTES
-from dhyper.store.draft import Draft
+from dhyper.store.new_store import NewStore
+from dhyper.task.glm import GLM
+from dhyper.task.glm_tasks import size_fit
 
 
 def glm(
-    estimator: GLM, study: Any, design: Any, cohort: Cohort, reading: Reading, draft: Draft | None
+    estimator: GLM, study: Any, design: Any, subjects: Subjects, reading: Reading, new_store: NewStore | None
 ) -> Cost:
     with inline(max(task_budget(), 1)):  # the designs are made here, since the workers may not exist
-        plans = estimator._plans(study, cohort, design, estimator._recipe())
-    _, designs, sizes = estimator._designs(cohort, plans)
+        plans = estimator._plans(study, subjects, design, estimator._recipe())
+    _, designs, sizes = estimator._designs(subjects, plans)
     with task_needs() as checked:
-        heights, pieces = size_fit(cohort, designs, sizes, draft, pooled=estimator.per == "study")
-    n_tasks = len(cohort.subjects) * len(pieces)
+        heights, pieces = size_fit(subjects, designs, sizes, new_store, pooled=estimator.per == "study")
+    n_tasks = len(subjects.ids) * len(pieces)
     results = 4 * sum(heights.values()) * pieces[0].stop * n_tasks
-    held = designs.nbytes + (0 if draft else results)
+    held = designs.nbytes + (0 if new_store else results)
     step = Step("Fitting the GLM", checked[0], n_tasks, held // max(active_workers().number, 1), 1)
-    size = results + designs.nbytes + bookkeeping_bytes(cohort)
+    size = results + designs.nbytes + bookkeeping_bytes(subjects)
     return Cost([step._replace(bytes_read=round(reading.of().sum()))], size, (), SCIENCE_BYTES)
 
 

@@ -9,11 +9,11 @@ import dask.core
 import numpy as np
 import xarray as xr
 
-from dhyper.engine.blocks import fetch_rows
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.graph import FAN_IN
-from dhyper.engine.memory import Workers, active_workers
-from dhyper.engine.shelf import Shelves
+from dhyper.core.blocks import fetch_rows
+from dhyper.core.memory import Workers, active_workers
+from dhyper.core.shelf import Shelves
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import FAN_IN
 from dhyper.guard.sample import N_VOXELS, sampled_blocks
 
 METADATA_BYTES = 2**16  # of a model's store: a few dozen arrays, and its settings
@@ -54,12 +54,12 @@ def shelf_bytes(item_bytes: int, n_items: int, *, stored: bool) -> int:
     return item_bytes * math.ceil(n_items / max(workers.number, 1))
 
 
-def bookkeeping_bytes(cohort: Cohort) -> int:
+def bookkeeping_bytes(subjects: Subjects) -> int:
     """What any model of a study stores beside its maps: which voxels and rows it has seen."""
     names = ("geometry", "subject", "space_id")
-    text = sum(len(str(each)) for name in names for each in cohort.coords[name].values)
-    by_subject = 9 * cohort.coords.sizes["voxel"] + 20 * cohort.has_time.shape[1]
-    return METADATA_BYTES + text + len(cohort.subjects) * by_subject
+    text = sum(len(str(each)) for name in names for each in subjects.coords[name].values)
+    by_subject = 9 * subjects.coords.sizes["voxel"] + 20 * subjects.has_time.shape[1]
+    return METADATA_BYTES + text + len(subjects.ids) * by_subject
 
 
 def stored_bytes(array: xr.DataArray) -> int:
@@ -80,13 +80,15 @@ def stored_bytes(array: xr.DataArray) -> int:
 class Reading:
     """What it costs to read each block of each subject. A block without a present voxel is never read."""
 
-    def __init__(self, cohort: Cohort, total: int) -> None:
-        column = total / sum(source.n_voxels for source in cohort.data)
+    def __init__(self, subjects: Subjects, total: int) -> None:
+        column = total / sum(source.n_voxels for source in subjects.data)
         self.blocks = [
             np.diff(source.edges) * column * np.logical_or.reduceat(present, source.edges[:-1])
-            for source, present in zip(cohort.data, fetch_rows(cohort.coords["has_voxel"].data), strict=True)
+            for source, present in zip(
+                subjects.data, fetch_rows(subjects.coords["has_voxel"].data), strict=True
+            )
         ]
-        self._edges = [source.edges for source in cohort.data]
+        self._edges = [source.edges for source in subjects.data]
 
     def of(self, columns: np.ndarray | None = None) -> np.ndarray:
         """For each subject, the bytes of the blocks that hold any of these columns, or of all."""
@@ -100,11 +102,13 @@ class Reading:
         )
 
 
-def with_guard(cost: Cost, cohort: Cohort, reading: Reading, *, keeps_sample: bool = True) -> Cost:
+def with_guard(cost: Cost, subjects: Subjects, reading: Reading, *, keeps_sample: bool = True) -> Cost:
     """A fit's cost with the leak guard's, which reads a block or two of each subject."""
-    n_subjects, n_times = cohort.has_time.shape
-    read = sum(own[blocks].sum() for own, blocks in zip(reading.blocks, sampled_blocks(cohort), strict=True))
-    block = 4 * n_times * int(np.diff(cohort.data[0].edges).max())
+    n_subjects, n_times = subjects.has_time.shape
+    read = sum(
+        own[blocks].sum() for own, blocks in zip(reading.blocks, sampled_blocks(subjects), strict=True)
+    )
+    block = 4 * n_times * int(np.diff(subjects.data[0].edges).max())
     step = Step("Checking for leaks", block + 64 * n_times * N_VOXELS, n_subjects, bytes_read=round(read))
     kept = keeps_sample * n_subjects * (_SAMPLE_BYTES + _SAMPLE_ROW_BYTES * n_times)
     return cost._replace(steps=[*cost.steps, step], model_bytes=cost.model_bytes + kept)

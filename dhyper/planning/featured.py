@@ -9,10 +9,10 @@ import numpy as np
 
 from dhyper.align import feature_maps
 from dhyper.align.summarised import Source
-from dhyper.engine import features
-from dhyper.engine.blocks import fetch
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.decompose import block_bytes
+from dhyper.core import features
+from dhyper.core.blocks import fetch
+from dhyper.core.decompose import block_bytes
+from dhyper.core.subjects import Subjects
 from dhyper.planning.costs import Step
 from dhyper.store.schema import PADDING
 from dhyper.store.study import block_width
@@ -25,23 +25,23 @@ def without_reading(estimator: Any) -> Any:
     return twin
 
 
-def _stand_in(feature_map: Any, cohort: Cohort) -> Source:
-    index, (n_subjects, n_times) = int(cohort.n_voxels.argmax()), cohort.has_time.shape
-    subject, inputs = cohort.subjects[index], fetch(cohort.coords["voxel_id"].data[index]) != PADDING
+def _stand_in(feature_map: Any, subjects: Subjects) -> Source:
+    index, (n_subjects, n_times) = int(subjects.n_voxels.argmax()), subjects.has_time.shape
+    subject, inputs = subjects.ids[index], fetch(subjects.coords["voxel_id"].data[index]) != PADDING
     own, unfitted = feature_maps.of_subject(feature_map, subject)
-    n_rows = max(features.n_sampled(cohort, index, fitting=True) if unfitted else min(4, n_times), 2)
+    n_rows = max(features.n_sampled(subjects, index, fitting=True) if unfitted else min(4, n_times), 2)
     rows = np.random.default_rng(0).uniform(0.1, 1, (n_rows, inputs.sum()))
     found = feature_maps.prepare(subject, own, unfitted, (rows, np.full(inputs.size, 0.5), inputs))
     lazy = da.empty((n_times, found.n_features), chunks=(-1, block_width(n_times, found.n_features)))
-    made = features.feature_cohort(cohort, dict.fromkeys(cohort.subjects, lazy), surveyed=False)
+    made = features.feature_subjects(subjects, dict.fromkeys(subjects.ids, lazy), surveyed=False)
     state = found.state.size * 4 // 3  # stored as int16, and compressed
     each = found.means.nbytes + found.n_features + state + found.fingerprint.nbytes
     return Source(made, {"own": (("subject", "byte"), np.broadcast_to(np.uint8(0), (n_subjects, each)))})
 
 
-def with_features(steps: list[Step], cohort: Cohort, made: Cohort, reads: np.ndarray) -> list[Step]:
+def with_features(steps: list[Step], subjects: Subjects, made: Subjects, reads: np.ndarray) -> list[Step]:
     """Features are made of whole rows, so a subject's voxels and its features wait between tasks."""
-    (n_subjects, n_times), n_voxels = cohort.has_time.shape, cohort.coords.sizes["voxel"]
+    (n_subjects, n_times), n_voxels = subjects.has_time.shape, subjects.coords.sizes["voxel"]
     voxels, own = 4 * n_times * n_voxels, 8 * n_times * made.coords.sizes["voxel"]
     sample = 8 * min(features.SAMPLE_CELLS, n_voxels * n_times)
     making = 5 * min(features.BLOCK_BYTES, max(2 * voxels, own))

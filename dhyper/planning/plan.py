@@ -11,18 +11,18 @@ from dhyper.align.connectivity import ConnectivityAlignment
 from dhyper.align.piecewise import PiecewiseAlignment
 from dhyper.align.searchlight import SearchlightAlignment
 from dhyper.align.summarised import SummarisedAligner
-from dhyper.engine.cohort import as_cohort
-from dhyper.engine.memory import INTERPRETER_BYTES, PAUSE, Workers, active_workers, assuming
+from dhyper.core.memory import INTERPRETER_BYTES, PAUSE, Workers, active_workers, assuming
+from dhyper.core.subjects import as_subjects
 from dhyper.ensemble.classifier import MultiRegionClassifier
 from dhyper.ensemble.multi_region import MultiRegionEnsemble
 from dhyper.errors import InputError, check_count
-from dhyper.features.glm import GLM
 from dhyper.planning import analysis, spatial
 from dhyper.planning.costs import Cost, Reading, stored_bytes, with_guard
 from dhyper.planning.whole import SCIENCE_BYTES, whole_brain
-from dhyper.store.draft import Draft
 from dhyper.store.location import StoreLike
+from dhyper.store.new_store import NewStore
 from dhyper.store.schema import FIELDS
+from dhyper.task.glm import GLM
 
 _SPATIAL: dict[type, Any] = {
     PiecewiseAlignment: spatial.by_region,
@@ -98,15 +98,15 @@ def plan(
     A plan with `passes`, `bytes_read`, `peak_memory` (per worker), `model_bytes`, `steps` and `notes`.
     """
     workers = _named(memory_limit, threads_per_worker, n_workers) or active_workers()
-    # A draft that is not entered writes nothing, and only local disks are checked for room.
+    # A new store that is not entered writes nothing, and only local disks are checked for room.
     target = "memory://dhyper-plan" if store is True else store
-    draft = None if target is None or target is False else Draft(target, "model", overwrite=True)
+    new_store = None if target is None or target is False else NewStore(target, "model", overwrite=True)
     with assuming(workers):
-        cost = _cost(estimator, study, y, region, draft)
+        cost = _cost(estimator, study, y, region, new_store)
 
     idle = INTERPRETER_BYTES + cost.library_bytes
     if not workers.number:  # then this process has the estimator's imports, and the model unless it is stored
-        idle = max(idle, INTERPRETER_BYTES + SCIENCE_BYTES) + (0 if draft else cost.model_bytes)
+        idle = max(idle, INTERPRETER_BYTES + SCIENCE_BYTES) + (0 if new_store else cost.model_bytes)
     rows, notes = {}, cost.notes
     for step in cost.steps:
         running = idle + step.running_bytes(workers)
@@ -158,9 +158,9 @@ def _is_study(data: Any) -> bool:
     return all(name in names for name, field in FIELDS.items() if field.required)
 
 
-def _cost(estimator: Any, study: Any, y: Any, region: Any, draft: Draft | None) -> Cost:
+def _cost(estimator: Any, study: Any, y: Any, region: Any, new_store: NewStore | None) -> Cost:
     if isinstance(estimator, MultiRegionEnsemble | MultiRegionClassifier):
-        if draft:
+        if new_store:
             raise InputError(f"A {type(estimator).__name__} is fitted in memory, and takes no store.")
         return analysis.ensemble(estimator, study, y, region)
     kind = next((kind for kind in _SPATIAL if isinstance(estimator, kind)), None)
@@ -176,13 +176,13 @@ def _cost(estimator: Any, study: Any, y: Any, region: Any, draft: Draft | None) 
             "plan takes a study, since other arrays must be read to find their absent rows and voxels. Make one "
             "with from_arrays, or plan for their shape with a lazy simulate(n_subjects=..., ...)."
         )
-    cohort = as_cohort(study) if isinstance(estimator, GLM) else estimator._cohort(study, y)
-    reading = Reading(cohort, stored_bytes(study["bold"] if isinstance(study, xr.Dataset) else study))
+    subjects = as_subjects(study) if isinstance(estimator, GLM) else estimator._subjects(study, y)
+    reading = Reading(subjects, stored_bytes(study["bold"] if isinstance(study, xr.Dataset) else study))
     if isinstance(estimator, GLM):
-        cost = analysis.glm(estimator, study, y, cohort, reading, draft)
-        return with_guard(cost, cohort, reading, keeps_sample=False)
+        cost = analysis.glm(estimator, study, y, subjects, reading, new_store)
+        return with_guard(cost, subjects, reading, keeps_sample=False)
     if kind:
-        cost = _SPATIAL[kind](estimator, cohort, reading, draft)
+        cost = _SPATIAL[kind](estimator, subjects, reading, new_store)
     else:
-        cost = whole_brain(estimator, cohort, reading.of(), draft)
-    return with_guard(cost, cohort, reading)
+        cost = whole_brain(estimator, subjects, reading.of(), new_store)
+    return with_guard(cost, subjects, reading)

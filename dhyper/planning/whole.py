@@ -7,40 +7,46 @@ from dhyper.align.generalized import GeneralizedHyperalignment
 from dhyper.align.kernel import KernelHyperalignment
 from dhyper.align.orthogonal import ProcrustesHyperalignment
 from dhyper.align.summarised import Needs, SummarisedAligner
+from dhyper.core.decompose import SPAN_VOXELS, Route, block_bytes, factor_bytes, square_bytes
+from dhyper.core.maps import GATHER_BYTES, Output, check_model_size
+from dhyper.core.memory import active_workers, task_needs
+from dhyper.core.pieces import pieces_of
+from dhyper.core.subjects import Subjects
+from dhyper.core.tuning import MOST_COMPONENTS, RIDGES
 from dhyper.deep.hyperalignment import DeepHyperalignment
-from dhyper.engine.cohort import Cohort
-from dhyper.engine.decompose import SPAN_VOXELS, Route, block_bytes, factor_bytes, square_bytes
-from dhyper.engine.maps import GATHER_BYTES, Output, check_model_size
-from dhyper.engine.memory import active_workers, task_needs
-from dhyper.engine.pieces import pieces_of
-from dhyper.engine.tuning import MOST_COMPONENTS, RIDGES
 from dhyper.planning.costs import Cost, Step, bookkeeping_bytes, shelf_bytes, waiting
 from dhyper.planning.featured import with_features, without_reading
-from dhyper.store.draft import Draft
+from dhyper.store.new_store import NewStore
 
 SCIENCE_BYTES = 100 * 2**20  # scikit-learn and SciPy, once a task imports an estimator
 _TORCH_BYTES = 300 * 2**20  # its build for the CPU
 
 
-def whole_brain(estimator: SummarisedAligner, cohort: Cohort, reads: np.ndarray, draft: Draft | None) -> Cost:
+def whole_brain(
+    estimator: SummarisedAligner, subjects: Subjects, reads: np.ndarray, new_store: NewStore | None
+) -> Cost:
     """`reads` has the bytes of one pass over each subject."""
     if featured := isinstance(estimator, GeneralizedHyperalignment):
         estimator = without_reading(estimator)
     with task_needs() as checked:
-        cohort, source, needs = estimator._admit(cohort)
-    routes = needs.routes(source.cohort)
+        subjects, source, needs = estimator._admit(subjects)
+    routes = needs.routes(source.subjects)
     output = estimator._output(needs.components or needs.most_components)
-    check_model_size(source.cohort, output, draft, "Pass store= to fit, or fewer components.")
+    check_model_size(source.subjects, output, new_store, "Pass store= to fit, or fewer components.")
 
-    first = first_pass(source.cohort, routes, reads, stored=bool(draft))
-    learning = _learning(estimator, source.cohort, routes, needs, checked, stored=bool(draft))
-    steps = [first, learning, _mapping(source.cohort, routes, output, learning, reads, stored=bool(draft))]
-    n_subjects, n_times = cohort.has_time.shape
-    pieces = _pieces(source.cohort, output)
-    padded = output.nbytes(source.cohort) * len(pieces) * pieces[0].stop // pieces[-1].stop
-    size = padded + bookkeeping_bytes(cohort) + shared_bytes(estimator, n_subjects, n_times, needs)
+    first = first_pass(source.subjects, routes, reads, stored=bool(new_store))
+    learning = _learning(estimator, source.subjects, routes, needs, checked, stored=bool(new_store))
+    steps = [
+        first,
+        learning,
+        _mapping(source.subjects, routes, output, learning, reads, stored=bool(new_store)),
+    ]
+    n_subjects, n_times = subjects.has_time.shape
+    pieces = _pieces(source.subjects, output)
+    padded = output.nbytes(source.subjects) * len(pieces) * pieces[0].stop // pieces[-1].stop
+    size = padded + bookkeeping_bytes(subjects) + shared_bytes(estimator, n_subjects, n_times, needs)
     if featured:
-        steps = with_features(steps, cohort, source.cohort, reads)
+        steps = with_features(steps, subjects, source.subjects, reads)
         size += sum(np.asarray(values).nbytes for _, values in source.arrays.values())
     notes = (
         () if needs.components else (f"n_components is left to the fit, and may be {output.n_components}.",)
@@ -71,8 +77,8 @@ def shared_bytes(estimator: SummarisedAligner, n_subjects: int, n_times: int, ne
     return 8 * (template + n_subjects * own + (len(RIDGES) + 1) * min(k, MOST_COMPONENTS))
 
 
-def first_pass(cohort: Cohort, routes: list[Route], reads: np.ndarray, *, stored: bool) -> Step:
-    n_spans = [len(source.spans(SPAN_VOXELS)) for source in cohort.data]
+def first_pass(subjects: Subjects, routes: list[Route], reads: np.ndarray, *, stored: bool) -> Step:
+    n_spans = [len(source.spans(SPAN_VOXELS)) for source in subjects.data]
     sums = waiting(max(n_spans)) * 2 * max(route.summary_bytes for route in routes)
     return Step(
         "Decomposing subjects",
@@ -94,7 +100,7 @@ def _summaries_bytes(routes: list[Route], *, stored: bool) -> int:
 
 def _learning(
     estimator: SummarisedAligner,
-    cohort: Cohort,
+    subjects: Subjects,
     routes: list[Route],
     needs: Needs,
     checked: list[int],
@@ -102,9 +108,9 @@ def _learning(
     stored: bool,
 ) -> Step:
     """`checked` has what the estimator has asked for its tasks. Any may also factorise one summary."""
-    n_subjects, n_times = cohort.has_time.shape
+    n_subjects, n_times = subjects.has_time.shape
     square = square_bytes(n_times) in checked
-    task = max(*checked, *map(_factorising_bytes, routes, cohort.has_time.sum(axis=1).tolist()))
+    task = max(*checked, *map(_factorising_bytes, routes, subjects.has_time.sum(axis=1).tolist()))
     if square or isinstance(estimator, ProcrustesHyperalignment):
         part = 8 * n_times * (n_times if square else needs.most_components)
     else:
@@ -118,15 +124,21 @@ def _factorising_bytes(route: Route, n_rows: int) -> int:
     return square_bytes(n_rows) if route.name == "gram" else factor_bytes(n_rows, route.rank)
 
 
-def _pieces(cohort: Cohort, output: Output) -> list[slice]:
-    return pieces_of(cohort.data, next(iter(output.arrays(cohort).values()))[1][2])
+def _pieces(subjects: Subjects, output: Output) -> list[slice]:
+    return pieces_of(subjects.data, next(iter(output.arrays(subjects).values()))[1][2])
 
 
 def _mapping(
-    cohort: Cohort, routes: list[Route], output: Output, learning: Step, reads: np.ndarray, *, stored: bool
+    subjects: Subjects,
+    routes: list[Route],
+    output: Output,
+    learning: Step,
+    reads: np.ndarray,
+    *,
+    stored: bool,
 ) -> Step:
-    (n_subjects, n_times), pieces = cohort.has_time.shape, _pieces(cohort, output)
-    whole = output.nbytes(cohort)
+    (n_subjects, n_times), pieces = subjects.has_time.shape, _pieces(subjects, output)
+    whole = output.nbytes(subjects)
     piece = whole // n_subjects * pieces[0].stop // pieces[-1].stop
     block = min(block_bytes(n_times), 12 * n_times * pieces[-1].stop)
     # A piece as it is filled, and as it is cut, encoded and checksummed or sent.

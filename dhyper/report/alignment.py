@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dhyper.evaluate.drift import held_out_stretches
-from dhyper.evaluate.folds import Fold
-from dhyper.evaluate.tables import UNALIGNED, by_subject, leaking, n_draws, summarise
+from dhyper.metrics.drift import held_out_stretches
+from dhyper.metrics.folds import Fold
+from dhyper.metrics.tables import UNALIGNED, by_subject, leaking, n_draws, summarise
 from dhyper.report import plots, sections
 from dhyper.report.citations import between, joined, method
 from dhyper.report.evidence import Evidence

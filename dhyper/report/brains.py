@@ -12,8 +12,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import Normalize
 
 from dhyper.align.anatomy import read_meshes
-from dhyper.engine.blocks import fetch
-from dhyper.engine.neighbours import Mesh
+from dhyper.core.blocks import fetch
+from dhyper.core.neighbours import Mesh
 from dhyper.errors import InputError, check_positive, listing
 from dhyper.io.places import place
 from dhyper.report.style import axes, label

@@ -12,10 +12,10 @@ import xarray as xr
 
 from dhyper.align.crossfit import Result
 from dhyper.errors import InputError
-from dhyper.evaluate.folds import Fold
-from dhyper.evaluate.tables import UNALIGNED
-from dhyper.evaluate.tally import regions_used, within
-from dhyper.evaluate.voxels import Agreement, group_mean
+from dhyper.metrics.folds import Fold
+from dhyper.metrics.tables import UNALIGNED
+from dhyper.metrics.tally import regions_used, within
+from dhyper.metrics.voxels import Agreement, group_mean
 from dhyper.report.brains import checked_meshes
 from dhyper.report.findings import Gaps
 from dhyper.report.fits import Fit

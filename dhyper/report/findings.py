@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dhyper.engine.blocks import fetch_rows
-from dhyper.engine.survey import warn_frozen
+from dhyper.core.blocks import fetch_rows
+from dhyper.core.survey import warn_frozen
 from dhyper.errors import held_warnings
 from dhyper.report.style import number
 from dhyper.store.schema import PADDING

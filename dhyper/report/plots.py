@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from dhyper.errors import InputError, check_count, listing
-from dhyper.evaluate.tables import UNALIGNED, by_subject
+from dhyper.metrics.tables import UNALIGNED, by_subject
 from dhyper.report.fits import Fit
 from dhyper.report.style import GREY, INK, axes, is_share, label, title
 

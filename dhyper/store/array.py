@@ -12,7 +12,6 @@ import zarr
 from dask.tokenize import tokenize
 
 from dhyper.errors import StoreError
-from dhyper.store.lazy import read_lazily
 from dhyper.store.location import Location
 from dhyper.store.ownership import METADATA, SCRATCH, STAGING
 from dhyper.store.schema import LOST_FLOAT, disk_dtype, lost_value
@@ -57,7 +56,8 @@ class StoredArray:
     def lazy(self, chunks: tuple[int, ...] | None = None) -> da.Array:
         """A Dask array over the store, whose name says which data it holds."""
         name = f"read-{self.name}-{tokenize(self.stamp, self.store.url, chunks)}"
-        return read_lazily(self, name, chunks or self.chunks)
+        meta = np.empty((0,) * self.ndim, self.dtype)
+        return da.from_array(self, chunks or self.chunks, name, meta=meta, fancy=False, inline_array=True)
 
     def __getitem__(self, key: Any) -> np.ndarray:
         """Read with one integer, slice or integer array per axis."""

@@ -16,8 +16,8 @@ from distributed import futures_of
 
 from dhyper.errors import StoreError
 from dhyper.store.array import StoredArray, open_arrays
-from dhyper.store.draft import Draft
 from dhyper.store.location import Location, StoreLike
+from dhyper.store.new_store import NewStore
 from dhyper.store.schema import PADDING, dtype_name
 from dhyper.store.study import block_width
 
@@ -55,27 +55,27 @@ def _padded(name: Any, variable: xr.Variable, sizes: Mapping[Any, int]) -> xr.Va
     return variable.pad(short, constant_values=_fill(name, variable.dtype)) if short else variable
 
 
-def write_model(draft: Draft, model: Model) -> Location:
-    """Write what tasks have not written into the draft already, a chunk at a time, and commit it."""
-    draft.put("settings", (), np.array(json.dumps(model.settings), object))
+def write_model(new_store: NewStore, model: Model) -> Location:
+    """Write what tasks have not written into the new store already, a chunk at a time, and commit it."""
+    new_store.put("settings", (), np.array(json.dumps(model.settings), object))
     for name, variable in model.state.variables.items():
-        draft.put(str(name), tuple(map(str, variable.dims)), variable.values)
+        new_store.put(str(name), tuple(map(str, variable.dims)), variable.values)
     for name in model.parts[0].variables:
-        _write_by_subject(draft, str(name), [part[name].variable for part in model.parts])
-    return draft.commit({"estimator": model.settings["estimator"]})
+        _write_by_subject(new_store, str(name), [part[name].variable for part in model.parts])
+    return new_store.commit({"estimator": model.settings["estimator"]})
 
 
-def _write_by_subject(draft: Draft, name: str, pieces: list[xr.Variable]) -> None:
+def _write_by_subject(new_store: NewStore, name: str, pieces: list[xr.Variable]) -> None:
     dims = tuple(map(str, pieces[0].dims))
     shape = (sum(len(piece) for piece in pieces), *np.max([piece.shape for piece in pieces], axis=0)[1:])
     sizes, kind = dict(zip(dims[1:], shape[1:], strict=True)), dtype_name(np.empty(0, pieces[0].dtype))
     if len(dims) == 1 or np.prod(shape) * pieces[0].dtype.itemsize <= _SMALL_BYTES:
-        draft.put(
+        new_store.put(
             name, dims, np.concatenate([_read(_padded(name, piece, sizes).data) for piece in pieces]), kind
         )
         return
     width = block_width(int(np.prod(shape[2:])), shape[1]) if len(dims) > 2 else shape[1]
-    array = draft.array(name, dims, shape, kind, (1, width, *shape[2:]))
+    array = new_store.array(name, dims, shape, kind, (1, width, *shape[2:]))
     rows = (_padded(name, piece[i : i + 1], sizes).data for piece in pieces for i in range(len(piece)))
     for index, row in enumerate(rows):
         for start in range(0, shape[1], width):

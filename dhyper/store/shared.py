@@ -8,24 +8,26 @@ import xarray as xr
 
 from dhyper.errors import StoreError
 from dhyper.store.array import StoredArray, open_arrays
-from dhyper.store.draft import Draft
 from dhyper.store.location import Location, StoreLike
+from dhyper.store.new_store import NewStore
 from dhyper.store.study import block_width, saveable
 
 KIND = "shared"
 
 
-def declare_shared(draft: Draft, shared: xr.DataArray) -> StoredArray:
+def declare_shared(new_store: NewStore, shared: xr.DataArray) -> StoredArray:
     """Declare the values of a (subject, time, feature) array, for tasks to fill a chunk each."""
     chunks = (1, shared.shape[1], block_width(*shared.shape[1:]))
-    return draft.array(KIND, tuple(map(str, shared.dims)), shared.shape, "float32", chunks)
+    return new_store.array(KIND, tuple(map(str, shared.dims)), shared.shape, "float32", chunks)
 
 
-def finish_shared(draft: Draft, coordinates: Mapping[str, xr.Variable], made_by: Mapping[str, Any]) -> None:
+def finish_shared(
+    new_store: NewStore, coordinates: Mapping[str, xr.Variable], made_by: Mapping[str, Any]
+) -> None:
     """Write the coordinates and commit the store. `made_by` says how it was made, as JSON."""
     for name, variable in coordinates.items():
-        draft.put(name, tuple(map(str, variable.dims)), variable.values)
-    draft.commit({"coordinates": " ".join(coordinates), "made_by": json.dumps(made_by)})
+        new_store.put(name, tuple(map(str, variable.dims)), variable.values)
+    new_store.commit({"coordinates": " ".join(coordinates), "made_by": json.dumps(made_by)})
 
 
 def open_shared(store: StoreLike | Location) -> xr.DataArray:

@@ -10,8 +10,8 @@ import xarray as xr
 from dhyper.errors import StoreError, noted_warnings
 from dhyper.store.array import StoredArray, open_arrays
 from dhyper.store.columns import sorted_columns
-from dhyper.store.draft import Draft, codecs
 from dhyper.store.location import Location, StoreLike
+from dhyper.store.new_store import NewStore, codecs
 from dhyper.store.schema import (
     DERIVED_FIELDS,
     FIELDS,
@@ -39,7 +39,7 @@ def block_width(n_times: int, n_voxels: int) -> int:
 
 
 def declare_study(
-    draft: Draft,
+    new_store: NewStore,
     n_subjects: int,
     n_times: int,
     n_voxels: int,
@@ -63,24 +63,28 @@ def declare_study(
         layout = (
             [(1, n_times, width), (1, n_times, width * per_shard)] if name == "bold" else [(1, *shape[1:])]
         )
-        arrays[name] = draft.array(name, dims, shape, dtype, *layout)
+        arrays[name] = new_store.array(name, dims, shape, dtype, *layout)
     return arrays
 
 
-def finish_study(draft: Draft, coordinates: Mapping[str, Any], made_by: Mapping[str, Any]) -> xr.Dataset:
+def finish_study(
+    new_store: NewStore, coordinates: Mapping[str, Any], made_by: Mapping[str, Any]
+) -> xr.Dataset:
     """Write the remaining fields, commit the store and open it. `made_by` says how it was made, as JSON."""
-    return open_study(draft.commit(write_coordinates(draft, coordinates, made_by)))
+    return open_study(new_store.commit(write_coordinates(new_store, coordinates, made_by)))
 
 
 def write_coordinates(
-    draft: Draft, coordinates: Mapping[str, Any], made_by: Mapping[str, Any]
+    new_store: NewStore, coordinates: Mapping[str, Any], made_by: Mapping[str, Any]
 ) -> dict[str, str]:
     """Write the fields that tasks do not, and return the study's attributes."""
-    coordinates = _with_origins(coordinates, draft.earlier_array("confounds"))
+    coordinates = _with_origins(coordinates, new_store.earlier_array("confounds"))
     fields = _fields(coordinates)
     for name, (dims, dtype, _) in fields.items():
         if name != "bold" and name not in PER_SUBJECT:
-            draft.put(name, dims, np.asarray(coordinates[name], object if dtype == "str" else dtype), dtype)
+            new_store.put(
+                name, dims, np.asarray(coordinates[name], object if dtype == "str" else dtype), dtype
+            )
     # xarray's own convention, by which it opens everything but `bold` as a coordinate.
     names = " ".join(name for name in fields if name != "bold")
     if warnings := noted_warnings():

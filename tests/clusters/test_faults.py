@@ -88,7 +88,7 @@ def test_a_killed_worker_changes_nothing(client, images, undisturbed, tmp_path, 
 KILLED_CLIENT = """
 import os, signal, sys
 import dhyper
-from dhyper.engine.progress import listening
+from dhyper.core.progress import listening
 
 def note(step, done, total):
     print(step, flush=True)

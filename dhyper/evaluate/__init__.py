@@ -1,1 +1,0 @@
-"""Scores on held-out rows."""

@@ -1,0 +1,309 @@
+"""The general linear model: a beta per condition or trial, for every voxel."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from numbers import Real
+from typing import Any, Literal, Self, get_args
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask import delayed
+
+from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields
+from dhyper.core.apply import find_subjects
+from dhyper.core.subjects import Subjects, as_subjects
+from dhyper.core.tasks import compute, share
+from dhyper.errors import InputError, check_choice, listing, warn, warn_some
+from dhyper.guard.derived import scan_fingerprints
+from dhyper.guard.identity import scans_of
+from dhyper.store.labels import label_text
+from dhyper.store.location import StoreLike
+from dhyper.store.model import Model, read_model, write_model
+from dhyper.store.new_store import NewStore
+from dhyper.store.schema import NO_SCAN, POOLED_SCANS, WHOLE_SCAN
+from dhyper.store.study import block_width
+from dhyper.task.base import StoredEstimator, region_table
+from dhyper.task.derived import derived_study, keyed_rows
+from dhyper.task.design import Recipe
+from dhyper.task.events import natural
+from dhyper.task.glm_tasks import STATISTICS, fit_voxels, result_sizes, size_fit, statistics
+from dhyper.task.marks import without_near_rows
+from dhyper.task.plans import (
+    Key,
+    Plan,
+    check_conditions,
+    in_order,
+    missing_conditions,
+    plan_subject,
+    stored_designs,
+    wanted_conditions,
+)
+from dhyper.task.regression import Noise
+from dhyper.task.runs import run_table, subject_runs
+
+_DIMS = ("subject", "regressor", "voxel")
+
+
+class GLM(StoredEstimator):
+    """Regress each subject's runs on its own events, by least squares.
+
+    Censored frames are left out. Every run has a constant, its drifts, and the confounds that ingest removed.
+
+    Parameters
+    ----------
+    noise_model : "spectrum", "ar1" or "ols"
+        "spectrum" gives ordinary least squares betas, with standard errors from each voxel's noise spectrum.
+        "ar1" (also called "ar1-corrected") whitens each voxel as first-order autoregressive noise, which changes
+        the betas too. "ols" is for data whose noise is white, which that of fMRI frames is not.
+    per : "run", "trial" or "study"
+        A beta for each condition in each run, for each event, or for each condition over all runs.
+    conditions : list of str, optional
+        The conditions to give betas for. The others are modelled as nuisance.
+    hrf_model, drift_model, high_pass, drift_order
+        As for `design_matrix`. Not used for a design that is given as a matrix.
+
+    Attributes
+    ----------
+    betas_, t_, z_, conditions_, subjects_
+    """
+
+    def __init__(
+        self,
+        *,
+        noise_model: Noise = "spectrum",
+        per: Literal["run", "trial", "study"] = "run",
+        conditions: Any = None,
+        hrf_model: str | None = "glover",
+        drift_model: str | None = "cosine",
+        high_pass: float = 0.01,
+        drift_order: int = 1,
+    ) -> None:
+        self.noise_model = noise_model
+        self.per = per
+        self.conditions = conditions
+        self.hrf_model = hrf_model
+        self.drift_model = drift_model
+        self.high_pass = high_pass
+        self.drift_order = drift_order
+
+    def fit(
+        self, X: Any, design: Any = None, *, store: StoreLike | None = None, overwrite: bool = False
+    ) -> Self:
+        """Estimate the betas of a study, or of plain arrays as one run.
+
+        `design` stands in for the study's events: a list with an events table or a design matrix for each run,
+        one matrix for all rows, or `{subject: either}`. For what an aligner's `transform` gives, it is the study
+        that was transformed. With `store`, the workers write the model there, and it is never whole in memory.
+        """
+        recipe = self._recipe()
+        new_store = None if store is None else NewStore(store, "model", overwrite=overwrite)
+        subjects, pooled = without_near_rows(as_subjects(X)), self.per == "study"
+        plans = self._plans(X, subjects, design, recipe)
+        keys, part, sizes = self._designs(subjects, plans)
+        size_fit(
+            subjects, part, sizes, new_store, pooled=pooled
+        )  # refuses what is too large, before anything is read
+        numbers, names = run_table(subjects)
+        part = part.assign(
+            voxel_fields(subjects, lazy=new_store is not None) | _origins(subjects, plans, keys)
+        )
+        rows = keyed_rows(keys, np.ones(1, "int32"), ["all"]) if pooled else keyed_rows(keys, numbers, names)
+        table = {name: rows[name] for name in ("run", "run_name", "run_row")} | {
+            "condition": np.array([key.condition for key in keys], object),
+            "trial": np.array([key.trial for key in keys]),
+        }
+        state = xr.Dataset(
+            {name: ("regressor", each) for name, each in table.items()} | region_table(subjects)
+        )
+        settings = self._settings(conditions=wanted_conditions(self.conditions)) | {"calibrated": True}
+        with new_store or nullcontext():
+            results = fit_voxels(
+                subjects,
+                find_subjects([part], subjects.ids),
+                sizes,
+                new_store,
+                pooled=pooled,
+                noise=self.noise_model,
+            )
+            model = Model(settings, state, [part.assign(results)])
+            self._model = read_model(write_model(new_store, model)) if new_store else model
+        return self
+
+    def _recipe(self) -> Recipe:
+        check_choice("noise_model", self.noise_model, *get_args(Noise))
+        check_choice("per", self.per, "run", "trial", "study")
+        return Recipe(self.hrf_model, self.drift_model, self.high_pass, self.drift_order).checked()
+
+    def _designs(
+        self, subjects: Subjects, plans: list[list[Plan]]
+    ) -> tuple[list[Key], xr.Dataset, dict[str, int]]:
+        """The betas' keys, the designs as a model keeps them, and the sizes of the results."""
+        keys = in_order(key for own in plans for plan in own for key in plan.keys)
+        n_runs = len(run_table(subjects)[1])
+        sizes = result_sizes(len(keys), 1 if self.per == "study" else n_runs, self.noise_model)
+        return keys, stored_designs(plans, keys, subjects.coords["frame"].values, n_runs), sizes
+
+    def _plans(self, X: Any, subjects: Subjects, design: Any, recipe: Recipe) -> list[list[Plan]]:
+        wanted = wanted_conditions(self.conditions)
+        results = [
+            delayed(plan_subject)(subject, share(runs), recipe, self.per, wanted)
+            for subject, runs in zip(subjects.ids, subject_runs(X, subjects, design), strict=True)
+        ]
+        found = compute(results, "Making the designs")
+        plans = [own for own, _ in found]
+        warn_some([note for _, notes in found for note in notes], "events and designs")
+        given = {key.condition for own in plans for plan in own for key in plan.keys}
+        check_conditions(wanted, given)
+        if empty := {name for own in plans for plan in own for name in plan.named} - given:
+            warn(
+                f"Condition {listing(sorted(empty, key=natural))} has no events to fit in any run, so no beta."
+            )
+        warn_some(
+            missing_conditions(subjects.ids, run_table(subjects)[1], plans, self.per), "events and designs"
+        )
+        return plans
+
+    @property
+    def conditions_(self) -> list[str]:
+        return sorted(set(self._fitted.state["condition"].values.tolist()), key=natural)
+
+    @property
+    def betas_(self) -> xr.DataArray:
+        """(subject, regressor, voxel); NaN for an absent beta or voxel, and lazy if the model is in a store."""
+        return self._labelled(self._part["betas"].variable.transpose(*_DIMS).data, "betas")
+
+    @property
+    def t_(self) -> xr.DataArray:
+        """Each beta over its standard error, lazily. Its degrees of freedom differ by voxel, so threshold `z_`."""
+        return self._labelled(self._statistics("t"), "t")
+
+    @property
+    def z_(self) -> xr.DataArray:
+        """For each beta, the standard normal value that has the p value of its t, lazily."""
+        return self._labelled(self._statistics("z"), "z")
+
+    def contrast(self, weights: str | Mapping[Any, float]) -> xr.Dataset:
+        """Test a condition, or `{condition: weight}`: lazy `effect`, `standard_error`, `t`, `dof` and `z`.
+
+        Each is (subject, voxel). A condition stands for the mean of the subject's betas of it, over runs or
+        trials. A subject who has none of them is NaN.
+        """
+        named = {
+            self._condition(k): v
+            for k, v in (weights if isinstance(weights, Mapping) else {weights: 1.0}).items()
+        }
+        if unknown := [name for name in named if name not in self.conditions_]:
+            raise InputError(
+                f"There is no condition {listing(unknown)}. There are {listing(self.conditions_)}. "
+                "Give a contrast as {condition: weight}."
+            )
+        if not all(isinstance(each, Real) and np.isfinite(each) for each in named.values()) or not any(
+            named.values()
+        ):
+            raise InputError(f"A contrast's weights must be numbers, and not all 0: {named}.")
+        has_beta, conditions = self._part["has_beta"].values, self._fitted.state["condition"].values
+        table, lacking = np.zeros(has_beta.shape), np.zeros(len(has_beta), bool)
+        for name, weight in named.items():
+            own = has_beta & (conditions == name)
+            table += weight * own / np.maximum(own.sum(axis=1, keepdims=True), 1)
+            lacking |= ~own.any(axis=1) & (weight != 0)
+        if lacking.any():
+            warn(
+                f"Subject {listing(np.array(self.subjects_)[lacking])} lacks a condition of the contrast, and is NaN."
+            )
+        values = self._statistics(np.where(lacking[:, None], 0, table))
+        maps = {name: (_DIMS[::2], values[:, row]) for row, name in enumerate(STATISTICS)}
+        return xr.Dataset(maps, voxel_coords(self._fitted, self.subjects_))
+
+    def to_study(self, store: StoreLike | None = None, *, overwrite: bool = False) -> xr.Dataset:
+        """The betas as the labelled rows of a study, lazy or written to `store`.
+
+        Rows are in the order of run, condition and trial for everyone, so any aligner can match them.
+        """
+        part, state = self._part, self._fitted.state
+        has_beta, betas = part["has_beta"].values, self.betas_.data
+        if not isinstance(betas, da.Array):
+            betas = da.from_array(betas, (1, -1, block_width(*betas.shape[1:])), name=False)
+        fields = {str(name): each.data for name, each in self._voxels.variables.items()}
+        fields |= {"data_set": part["data_set"].values} if "data_set" in part else {}
+        fields |= {n: state[n].values for n in ("run", "run_name", "run_row", "structure") if n in state}
+        fields |= {
+            "bold": betas,
+            "subject": np.array(self.subjects_, object),
+            "time": np.arange(has_beta.shape[1]),
+            "t_r": np.full(has_beta.shape[1], np.nan),
+            "scan": np.array(list(dict.fromkeys(fields["run"].tolist()))),
+            "label": np.where(has_beta, state["condition"].values, ""),
+            "has_time": has_beta,
+            "scan_id": part["scan_id"].values,
+            "frame": np.full(has_beta.shape, WHOLE_SCAN),
+            "row_id": np.zeros(has_beta.shape, "int64"),
+            "frame_time": part["onset"].values,
+        }
+        marks = {name: part[name].values for name in ("fitted", POOLED_SCANS) if name in part}
+        made_by = {"function": "GLM", "parameters": self._fitted.settings["parameters"]}
+        return derived_study(fields, marks, made_by, store, overwrite=overwrite)
+
+    @property
+    def _voxels(self) -> xr.Dataset:
+        return study_voxels(self._fitted)
+
+    @property
+    def _per(self) -> str:
+        return self._fitted.settings["parameters"]["per"]
+
+    def _condition(self, name: object) -> str:
+        """A column of a design matrix keeps its name, while events have 1.0 as 1."""
+        return str(name) if str(name) in self.conditions_ else label_text(name)
+
+    def _statistics(self, of: np.ndarray | Literal["t", "z"]) -> da.Array:
+        settings = self._fitted.settings
+        noise = settings["parameters"]["noise_model"]
+        if noise != "ar1-corrected" and not settings.get("calibrated"):
+            warn(
+                f"An earlier dhyper fitted this GLM with noise_model={noise!r}, whose t and z values are too large "
+                "on fMRI. Its betas are sound. For statistics, fit again with the default GLM()."
+            )
+        return statistics(find_subjects(self._fitted.parts, self.subjects_), self._per == "study", noise, of)
+
+    def _labelled(self, values: Any, name: str) -> xr.DataArray:
+        state = self._fitted.state
+        table = {key: state[key].variable for key in ("condition", "run", "run_name", "trial")}
+        pattern = {"study": "{0}", "run": "{0}, run {1}", "trial": "{0}, run {1}, trial {2}"}[self._per]
+        parts = zip(*(table[key].values for key in ("condition", "run", "trial")), strict=True)
+        coords = table | {key: self._part[key].variable for key in ("has_beta", "onset")}
+        coords |= {
+            "regressor": xr.Variable("regressor", np.array([pattern.format(*each) for each in parts], object))
+        }
+        return xr.DataArray(values, coords | voxel_coords(self._fitted, self.subjects_), _DIMS, name)
+
+
+def _origins(subjects: Subjects, plans: list[list[Plan]], keys: list[Key]) -> dict[str, Any]:
+    """The scans behind each beta, and whether an earlier fit saw any of their rows, for the leak guard."""
+    shape, number = (len(plans), len(keys)), {key: n for n, key in enumerate(keys)}
+    first, others, fitted = (
+        np.full(shape, NO_SCAN, "int64"),
+        np.full(shape, "", object),
+        np.zeros(shape, bool),
+    )
+    for index, (own, content) in enumerate(zip(plans, scan_fingerprints(subjects), strict=True)):
+        units: dict[int, list[Plan]] = {}
+        for plan in own:
+            if plan.keys:
+                units.setdefault(plan.keys[0].scan, []).append(plan)
+        for unit in units.values():
+            rows = np.concatenate([plan.rows for plan in unit])
+            regressors = [number[key] for plan in unit for key in plan.keys]
+            if len(scans := scans_of(subjects, index, rows)):
+                first[index, regressors] = scans[0]
+                ids = [*scans, *(each for scan in scans for each in content.get(scan, []))]
+                others[index, regressors] = " ".join(map(str, ids)) if len(ids) > 1 else ""
+            if "fitted" in subjects.coords:
+                fitted[index, regressors] = subjects.coords["fitted"].values[index, rows].any()
+    found: dict[str, np.ndarray] = {"scan_id": first}
+    found |= {POOLED_SCANS: others} if (others != "").any() else {}
+    found |= {"fitted": fitted} if "fitted" in subjects.coords else {}
+    if "data_set" in subjects.coords:
+        found["data_set"] = subjects.coords["data_set"].values
+    return {name: (_DIMS[: values.ndim], values) for name, values in found.items()}

@@ -1,0 +1,326 @@
+"""Region features: rows in a standard space, weighted by betas, cut into regions and smoothed within them."""
+
+import json
+import re
+from numbers import Real
+from typing import Any, Literal, Self
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+from dask import delayed
+
+from dhyper.core.pieces import lazy_rows
+from dhyper.core.subjects import Subjects, as_subjects
+from dhyper.core.tasks import compute, share, tree
+from dhyper.errors import InputError, check_choice, check_positive, listing, warn
+from dhyper.guard.marks import mark_rows, seen_rows
+from dhyper.io.surfaces import STRUCTURES, structure_codes
+from dhyper.store import geometry
+from dhyper.store.location import StoreLike
+from dhyper.store.model import Model
+from dhyper.store.new_store import check_target
+from dhyper.store.schema import FIELDS, POOLED_SCANS
+from dhyper.task.base import StoredEstimator
+from dhyper.task.derived import derived_study
+from dhyper.task.events import natural
+from dhyper.task.glm import GLM
+from dhyper.task.registration import MATRIX_DIMS, register
+from dhyper.task.resample import Resampled, Resampling
+from dhyper.task.runs import by_scan, run_table
+from dhyper.task.smoothing import smooth_within
+from dhyper.task.space import checked_transforms, placements, standard_space
+
+_OF_ROWS = [name for name, field in FIELDS.items() if "time" in field.dims and name != "bold"]
+_LEAST_CONTRAST = 0.1  # the range of a typical voxel's betas, as a share of their size
+_OWN_LEAKS = (
+    "weighting='own' multiplies each row by the betas of its own label, so even noise can be decoded. "
+    "Every row is marked as fitted. Use weighting='max' for anything that you score."
+)
+
+
+class RegionFeatures(StoredEstimator):
+    """Map rows to a standard space, weight them by betas, keep the active regions, and smooth within each.
+
+    `fit` freezes the transforms, the weights and the regions. A class's beta is the mean of its rows.
+
+    Parameters
+    ----------
+    weighting : "max", "own" or None
+        "max": each voxel's strength, which is its largest |beta| over the classes, averaged over subjects.
+        "own": the beta of the row's own class, as in the source. That leaks the label, and warns.
+    threshold : number, percentile such as "95%", or None
+        A region is active if the strength of any of its voxels reaches this. None keeps every region.
+    smoothing : number, "size" or None
+        The Gaussian's sigma, in voxels. "size" is the source's, which depends on the region's size and does
+        next to nothing. Data that are not volumes need None.
+
+    Attributes
+    ----------
+    active_regions_, strength_, betas_, transforms_, subjects_
+    """
+
+    def __init__(
+        self,
+        *,
+        weighting: Literal["max", "own"] | None = "max",
+        threshold: float | str | None = "95%",
+        smoothing: float | Literal["size"] | None = 1.0,
+    ) -> None:
+        self.weighting = weighting
+        self.threshold = threshold
+        self.smoothing = smoothing
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        atlas: Any = None,
+        region_names: Any = None,
+        reference: Any = None,
+        transforms: Any = None,
+    ) -> Self:
+        """Learn from training data: a fitted `GLM`, or a labelled study, such as of snapshots.
+
+        atlas, region_names
+            A NIfTI atlas in the standard space, and its names as for `from_images`. By default, the study's.
+        reference
+            The image whose grid is the standard space. Without one, it is the grid that all subjects share.
+        transforms
+            What `register` gives, or `{subject: matrix}`, for everyone who is to be transformed. By default
+            X's subjects are registered to the reference.
+        """
+        self._check_parameters()
+        X = X.to_study() if isinstance(X, GLM) else X
+        subjects = as_subjects(X, y)
+        labels = np.where(subjects.has_time, subjects.coords["label"].values, "")
+        labels = labels if self.weighting or self.threshold is not None else np.full_like(labels, "")
+        classes = np.array(sorted(set(labels.ravel()) - {""}, key=natural), object)
+        if not classes.size and (self.weighting or self.threshold is not None):
+            raise InputError(
+                "No row has a label, so there are no betas. Fit on a GLM or on snapshots, or give y."
+            )
+        if reference is None and transforms is not None:
+            raise InputError("transforms need the reference that they lead to. Give reference=.")
+        space = standard_space(subjects, reference, atlas, region_names)
+        if self.smoothing is not None and json.loads(space.geometry)["kind"] != "volume":
+            raise InputError(
+                f"Smoothing needs a volume, not {geometry.describe(space.geometry)}. Pass smoothing=None."
+            )
+        if reference is not None:
+            transforms = checked_transforms(register(X, reference) if transforms is None else transforms)
+        subjects = subjects.with_rows(labels != "")
+        resampling = Resampling(
+            subjects, placements(subjects, space.geometry, transforms), space.cells, space.region
+        )
+        codes = [pd.Index(classes).get_indexer(own[own != ""]) for own in labels]
+        covered, strength, betas = _learn(resampling, codes, len(classes))
+
+        active = self._active(space.region[covered], strength[covered])
+        kept = covered & np.isin(space.region, active)
+        state = xr.Dataset(
+            {
+                "voxel_id": ("voxel", space.cells[kept]),
+                "voxel_region": ("voxel", space.region[kept]),
+                "region": ("region", active),
+                "region_name": (
+                    "region",
+                    np.array([space.names.get(i) or str(i) for i in active.tolist()], object),
+                ),
+            }
+        )
+        if classes.size:
+            _warn_of_baseline(betas[:, covered], strength[covered])
+            state = state.assign(
+                classes=("class", classes),
+                strength=("voxel", strength[kept]),
+                betas=(("class", "voxel"), betas[:, kept]),
+            )
+        if transforms is not None:
+            state = state.assign(
+                moved=("moved", transforms["subject"].values),
+                transform=(("moved", *MATRIX_DIMS[1:]), transforms.values),
+            )
+        part = {name: subjects.coords[name].variable.to_base_variable() for name in ("subject", "geometry")}
+        settings = self._settings() | {"geometry": space.geometry}
+        self._model = Model(settings, state, [xr.Dataset(part | seen_rows(subjects))])
+        return self
+
+    def transform(self, X: Any, *, store: StoreLike | None = None, overwrite: bool = False) -> xr.Dataset:
+        """A study of X's rows on the active regions' standard voxels; lazy, or written to `store`.
+
+        Voxels that a subject does not cover are absent. `fitted` marks the rows that gave the betas.
+        """
+        state, standard = self._fitted.state, self._fitted.settings["geometry"]
+        parameters = self._fitted.settings["parameters"]
+        if store is not None:
+            check_target(store, "study", overwrite=overwrite)
+        X = X.to_study() if isinstance(X, GLM) else X
+        subjects = as_subjects(X)
+        self._check_grids(subjects)
+        cells, region = state["voxel_id"].values, state["voxel_region"].values
+        resampling = Resampling(subjects, placements(subjects, standard, self.transforms_), cells, region)
+        n, own = len(subjects.ids), parameters["weighting"] == "own"
+        kept = [name for name in ("subject", "data_set", *_OF_ROWS) if name in subjects.coords]
+        fields = {name: subjects.coords[name].values for name in kept} | {
+            "bold": self._features(subjects, resampling),
+            "geometry": np.full(n, standard, object),
+            "space_id": np.full(n, geometry.space_id(standard), object),
+            "has_voxel": resampling.covered(),
+            "voxel_id": da.broadcast_to(da.from_array(cells, -1), (n, len(cells)), (1, len(cells))),
+            "scan": run_table(subjects)[0],
+        }
+        fields |= {name: state[name].values for name in ("voxel_region", "region", "region_name")}
+        for name in ("source", "events", "confounds"):
+            if (each := by_scan(X, subjects, name)) is not None:
+                fields[name] = each.data
+        if geometry.structures(standard):
+            fields["structure"] = STRUCTURES[structure_codes(standard, cells)]
+        marks = mark_rows(subjects, self._fitted.parts)._asdict()
+        if own:
+            marks = {"fitted": subjects.has_time}
+        if POOLED_SCANS in subjects.coords:
+            marks[POOLED_SCANS] = subjects.coords[POOLED_SCANS].values
+        if own:
+            warn(_OWN_LEAKS)
+        made_by = {"function": "RegionFeatures", "parameters": parameters}
+        return derived_study(fields, marks, made_by, store, overwrite=overwrite)
+
+    @property
+    def active_regions_(self) -> xr.DataArray:
+        """The names of the regions that are kept, over `region`."""
+        return self._fitted.state["region_name"]
+
+    @property
+    def strength_(self) -> xr.DataArray | None:
+        """(voxel): the largest |beta| over the classes, averaged over the subjects who have the voxel."""
+        return self._over_voxels("strength")
+
+    @property
+    def betas_(self) -> xr.DataArray | None:
+        """(class, voxel), averaged over subjects; 0 where none has both."""
+        betas = self._over_voxels("betas")
+        return None if betas is None else betas.assign_coords({"class": self._fitted.state["classes"].values})
+
+    @property
+    def transforms_(self) -> xr.DataArray | None:
+        """(subject, row, column), as from `register`; None without a reference."""
+        return (
+            self._fitted.state["transform"].rename(moved="subject") if "moved" in self._fitted.state else None
+        )
+
+    def _over_voxels(self, name: str) -> xr.DataArray | None:
+        state = self._fitted.state.assign_coords(geometry=self._fitted.settings["geometry"])
+        return state.set_coords(["voxel_id", "voxel_region"]).get(name)
+
+    def _check_parameters(self) -> None:
+        check_choice("weighting", self.weighting, "max", "own", None)
+        check_positive("smoothing", self.smoothing, "size", None)
+        given = self.threshold
+        percentile = isinstance(given, str) and re.fullmatch(r"100%|\d{1,2}(\.\d+)?%", given)
+        number = isinstance(given, Real) and not isinstance(given, bool) and 0 <= float(given) < np.inf
+        if not (percentile or number or given is None):
+            raise InputError(
+                f"threshold must be a number from 0, a percentile such as '95%', or None, not {given!r}."
+            )
+
+    def _active(self, region: np.ndarray, strength: np.ndarray) -> np.ndarray:
+        if self.threshold is None:
+            return np.unique(region)
+        given = self.threshold
+        least = np.percentile(strength, float(given[:-1])) if isinstance(given, str) else given
+        if not (active := np.unique(region[(strength >= least) & (strength > 0)])).size:
+            raise InputError(
+                f"No region is active: the strongest voxel has {strength.max():.3g}, and threshold is {given!r}. "
+                "Lower it."
+            )
+        return active
+
+    def _check_grids(self, subjects: Subjects) -> None:
+        """A transform holds for one position of the head, and another grid suggests another session."""
+        fitted = dict(zip(self.subjects_, self._part["geometry"].values, strict=True))
+        for subject, grid in zip(subjects.ids, subjects.coords["geometry"].values, strict=True):
+            if not geometry.same_grid(grid, fitted.get(subject, grid)):
+                raise InputError(
+                    f"Subject {subject!r} was fitted on {geometry.describe(fitted[subject])}, and these data are "
+                    f"on {geometry.describe(grid)}. Use data from the same grid."
+                )
+
+    def _features(self, subjects: Subjects, resampling: Resampling) -> da.Array:
+        state, settings = self._fitted.state, self._fitted.settings
+        weighting, smoothing = settings["parameters"]["weighting"], settings["parameters"]["smoothing"]
+        choices = np.zeros(subjects.has_time.shape, int)
+        if weighting == "own":
+            weights, labels = state["betas"].values, subjects.coords["label"].values
+            choices = pd.Index(state["classes"].values).get_indexer(labels.ravel()).reshape(labels.shape)
+            if (unknown := subjects.has_time & (choices < 0)).any():
+                raise InputError(
+                    f"weighting='own' has no betas for rows labelled {listing(dict.fromkeys(labels[unknown]))}. "
+                    "Select the fitted labels."
+                )
+        else:
+            weights = (state["strength"].values if weighting else np.ones(state.sizes["voxel"], np.float32))[
+                None
+            ]
+        shape = json.loads(settings["geometry"])["shape"]
+        layout = np.array(
+            [state["voxel_region"].values, *np.unravel_index(state["voxel_id"].values, shape)], "int32"
+        )
+        parts = list(zip(resampling.share(weights), resampling.share(layout), strict=True))
+        by_subject = [share(each) for each in np.where(subjects.has_time, choices, -1)]
+        rows, pieces = resampling.rows(), resampling.pieces
+
+        def add(index: int, piece: slice) -> Any:
+            number = pieces.index(piece)
+            return delayed(_weigh_and_smooth)(
+                rows(index, number), by_subject[index], *parts[number], smoothing
+            )
+
+        return lazy_rows("features", subjects.has_time.shape, pieces, add)
+
+
+def _weigh_and_smooth(
+    rows: Resampled,
+    choices: np.ndarray,
+    weights: np.ndarray,
+    layout: np.ndarray,
+    smoothing: float | str | None,
+) -> np.ndarray:
+    """`choices` has each row's place in `weights`, or -1 for an absent row."""
+    x = rows.values * weights[choices[choices >= 0]]
+    if smoothing is not None:
+        smooth_within(x, layout[1:].T, layout[0], rows.covered, smoothing)
+    features = np.full((1, len(choices), x.shape[1]), np.nan, np.float32)
+    features[0, choices >= 0] = np.where(rows.covered, x, np.nan)
+    return features
+
+
+def _learn(resampling: Resampling, codes: list[np.ndarray], n_classes: int) -> tuple[np.ndarray, ...]:
+    """Over the cells: whether any subject with betas covers one, its strength, and its (class, cell) betas."""
+    rows, shared = resampling.rows(), [share(each) for each in codes]
+    subjects = [index for index, own in enumerate(codes) if own.size or not n_classes]
+    totals = [
+        tree(sum, [delayed(_sums)(rows(index, number), shared[index], n_classes) for index in subjects])
+        for number in range(len(resampling.pieces))
+    ]
+    sums, counts = np.concatenate(compute(totals, "Averaging betas"), axis=-1)
+    means = (sums / np.maximum(counts, 1)).astype(np.float32)
+    return counts[0] > 0, means[0], means[1:]
+
+
+def _sums(rows: Resampled, codes: np.ndarray, n_classes: int) -> np.ndarray:
+    """One subject's strength and betas, and beside them where they count."""
+    member = codes == np.arange(n_classes)[:, None]
+    betas = (member / np.maximum(member.sum(axis=1, keepdims=True), 1)) @ rows.values
+    counts = np.append(True, member.any(axis=1))[:, None] & rows.covered
+    return np.array([np.vstack([np.abs(betas).max(axis=0, initial=0), betas]), counts])
+
+
+def _warn_of_baseline(betas: np.ndarray, strength: np.ndarray) -> None:
+    if len(betas) > 1 and np.mean(np.ptp(betas, axis=0) < _LEAST_CONTRAST * strength) > 0.5:
+        warn(
+            "The classes' means are nearly the same in most voxels, so the weights show the baseline and not the "
+            "response. Fit on a GLM, or ingest with standardize=True."
+        )

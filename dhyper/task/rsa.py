@@ -1,0 +1,200 @@
+"""Representational similarity analysis on held-out rows: the linear form, and what the deep one builds on."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import xarray as xr
+from dask import delayed
+
+from dhyper.core.arrays import to_host
+from dhyper.core.blocks import fetch
+from dhyper.core.decompose import choose_routes, decompose
+from dhyper.core.memory import check_task_memory
+from dhyper.core.shelf import Shelves
+from dhyper.core.subjects import Subjects, as_subjects
+from dhyper.core.summary import Summary, beside
+from dhyper.core.tasks import compute, share
+from dhyper.errors import LeakError, check_count, listing, warn
+from dhyper.store.model import Model
+from dhyper.task.base import StoredEstimator
+from dhyper.task.design import Recipe
+from dhyper.task.folded import CleanedSubjects, Folded, fold_designs
+from dhyper.task.marks import without_near_rows
+from dhyper.task.plans import wanted_conditions
+from dhyper.task.similarity import Patterns, compare_patterns, linear_patterns
+
+_DIMS = ("subject", "condition", "other")
+
+# From a subject's summary, its design and a fold's held rows: the patterns, and the losses of any training.
+Estimate = Callable[[Summary, Folded, np.ndarray], tuple[Patterns, list[float]]]
+
+
+class Found(NamedTuple):
+    """One subject's results."""
+
+    similarity: np.ndarray
+    distances: np.ndarray
+    losses: list[list[float]]  # by fold
+
+
+class LinearRSA(StoredEstimator):
+    """Similarity and distances between the conditions' GLM betas, over all voxels, for each subject.
+
+    Parameters
+    ----------
+    n_folds : int, optional
+        A subject's runs are dealt into this many folds in turn. By default, each run is one. A single run
+        is cut in two.
+    conditions : list of str, optional
+        The conditions to compare, in this order. The others are modelled as nuisance.
+    hrf_model, drift_model, high_pass, drift_order
+        As for `design_matrix`. Not used for a design that is given as a matrix.
+    rank : int, optional
+        The directions that are kept of a subject whose exact decomposition does not fit a task (500).
+
+    Attributes
+    ----------
+    similarity_, distances_, group_similarity_, group_distances_, conditions_, subjects_
+    """
+
+    def __init__(
+        self,
+        *,
+        n_folds: int | None = None,
+        conditions: Sequence[Any] | None = None,
+        hrf_model: str | None = "glover",
+        drift_model: str | None = "cosine",
+        high_pass: float = 0.01,
+        drift_order: int = 1,
+        rank: int | None = None,
+    ) -> None:
+        self.n_folds = n_folds
+        self.conditions = conditions
+        self.hrf_model = hrf_model
+        self.drift_model = drift_model
+        self.high_pass = high_pass
+        self.drift_order = drift_order
+        self.rank = rank
+
+    def fit(self, X: Any, design: Any = None, *, allow_fitted: bool = False) -> Self:
+        """Compare the conditions of a study, of transformed rows, or of plain arrays as one run.
+
+        `design` is as for `GLM.fit`. Without it, the study's events are used; or if it has none, its labels.
+        Rows that an aligner was fitted on are refused, unless `allow_fitted`.
+        """
+        check_count("n_folds", self.n_folds, None, least=2)
+        check_count("rank", self.rank, None)
+        recipe = Recipe(self.hrf_model, self.drift_model, self.high_pass, self.drift_order).checked()
+        estimate, stored_as = self._method()
+        subjects, wanted = as_subjects(X), wanted_conditions(self.conditions)
+        subjects = subjects if allow_fitted else without_near_rows(subjects)
+        conditions, designs = fold_designs(X, subjects, design, recipe, wanted, self.n_folds)
+        subjects = CleanedSubjects.of(subjects, designs)
+        if not allow_fitted:
+            _check_leak(subjects)
+        routes, n = choose_routes(subjects, self.rank, exact=False), len(conditions)
+        needed = max(route.summary_bytes for route in routes) + 8 * 12 * n * (n + subjects.has_time.shape[1])
+        check_task_memory(needed, f"Comparing {n:,} conditions", "Choose fewer. ")
+        with Shelves() as shelves:
+            shelf = decompose(subjects, routes, shelves)
+            results = [
+                delayed(_compare)(shelf.get(subject), share(own), estimate)
+                for subject, own in zip(subjects.ids, designs, strict=True)
+            ]
+            found = compute(results, "Comparing conditions")
+        part = xr.Dataset(self._arrays(subjects.ids, found), {"subject": np.array(subjects.ids, object)})
+        _warn_of_gaps(subjects.ids, conditions, part["distances"].values)
+        state = xr.Dataset(coords={"condition": np.array(conditions, object)})
+        settings = self._settings(conditions=wanted, **stored_as) | {"calibrated": True}
+        self._model = Model(settings, state, [part])
+        return self
+
+    def _method(self) -> tuple[Estimate, dict[str, Any]]:
+        """From checked parameters: how a fold is estimated, and the JSON form of any that need one."""
+        return _linear, {}
+
+    def _arrays(self, subjects: list[str], found: list[Found]) -> dict[str, Any]:
+        return {name: (_DIMS, np.array([getattr(own, name) for own in found])) for name in Found._fields[:2]}
+
+    @property
+    def conditions_(self) -> list[str]:
+        return list(map(str, self._fitted.state["condition"].values))
+
+    @property
+    def similarity_(self) -> xr.DataArray:
+        """(subject, condition, other): cross-validated cosines between patterns. Noise gives 0 on average."""
+        if not self._fitted.settings.get("calibrated"):
+            warn(
+                "An earlier dhyper fitted this model. Its cosines are not cross-validated, so even noise gives "
+                "them a pattern. Its distances are sound. Fit again for similarity_."
+            )
+        return self._labelled("similarity")
+
+    @property
+    def distances_(self) -> xr.DataArray:
+        """(subject, condition, other): cross-validated squared distances per voxel. Noise gives 0 on average."""
+        return self._labelled("distances")
+
+    @property
+    def group_similarity_(self) -> xr.DataArray:
+        """(condition, other): the mean over the subjects who have the pair."""
+        return _group_mean(self.similarity_)
+
+    @property
+    def group_distances_(self) -> xr.DataArray:
+        """(condition, other): the mean over the subjects who have the pair."""
+        return _group_mean(self.distances_)
+
+    def _labelled(self, name: str) -> xr.DataArray:
+        labels = (np.array(each, object) for each in (self.subjects_, self.conditions_, self.conditions_))
+        return xr.DataArray(np.array(fetch(self._part[name].data)), list(labels), _DIMS, name)
+
+
+def _group_mean(values: xr.DataArray) -> xr.DataArray:
+    count = values.count("subject")
+    return values.sum("subject") / count.where(count > 0)
+
+
+def _linear(summary: Summary, design: Folded, held: np.ndarray) -> tuple[Patterns, list[float]]:
+    return linear_patterns(design.effects, held), []
+
+
+def _compare(summary: Summary, design: Folded, estimate: Estimate) -> Found:
+    losses = []
+
+    def fold(held: np.ndarray) -> tuple[np.ndarray, Patterns]:
+        patterns, curve = estimate(summary, design, held)
+        losses.append(curve)
+        return held, patterns
+
+    similarity, distances = compare_patterns(
+        design.effects, map(fold, design.held()), partial(_times, summary)
+    )
+    return Found(similarity, distances / summary.n_voxels, losses)
+
+
+def _times(summary: Summary, columns: np.ndarray) -> np.ndarray:
+    return to_host(summary.times(beside(columns, summary)))
+
+
+def _check_leak(subjects: Subjects) -> None:
+    if "fitted" in subjects.coords:
+        leaked = (subjects.coords["fitted"].values.astype(bool) & subjects.has_time).any(axis=1)
+        if leaked.any():
+            raise LeakError(
+                f"An earlier step was fitted on rows of subject {listing(np.array(subjects.ids)[leaked])}, or on "
+                "their neighbours, so the folds are not independent. Use runs that it has not seen, or "
+                "pass allow_fitted=True."
+            )
+
+
+def _warn_of_gaps(subjects: list[str], conditions: list[str], distances: np.ndarray) -> None:
+    if len(gaps := np.argwhere(np.triu(np.isnan(distances)))):
+        first, second = (conditions[number] for number in gaps[0, 1:])
+        warn(
+            f"Subject {listing(subjects[index] for index in np.unique(gaps[:, 0]))} has no distance for some pairs "
+            f"of conditions, such as {first!r} and {second!r}: no fold can tell them apart both inside and outside "
+            "it. Those are NaN. Fewer folds may help."
+        )

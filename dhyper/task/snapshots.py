@@ -1,0 +1,247 @@
+"""Snapshots: the one frame at which the response to each stimulus peaks."""
+
+from collections import Counter
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from dask import delayed
+from scipy.ndimage import gaussian_filter1d
+from scipy.signal import find_peaks
+
+from dhyper.core.pieces import chosen_rows
+from dhyper.core.quality import NO_ROW_ID
+from dhyper.core.subjects import Subjects, as_subjects
+from dhyper.core.tasks import compute, share
+from dhyper.errors import InputError, check_count, check_positive, listing, warn_some
+from dhyper.guard.derived import scan_fingerprints
+from dhyper.io.tables import MISSING
+from dhyper.store.location import StoreLike
+from dhyper.store.new_store import check_target
+from dhyper.store.schema import NO_SCAN, POOLED_SCANS, WHOLE_SCAN
+from dhyper.task.base import region_table
+from dhyper.task.derived import derived_study, keyed_rows
+from dhyper.task.design import Columns, Recipe, as_columns
+from dhyper.task.events import RESPONSE_SECONDS, parse_events
+from dhyper.task.plans import Key, check_conditions, in_order, wanted_conditions
+from dhyper.task.runs import Run, by_scan, run_table, subject_runs
+
+_HEIGHT, _PROMINENCE = 0.1, 0.05  # of a regressor's maximum; without them, round-off makes peaks
+_OF_VOXELS = ("subject", "data_set", "space_id", "geometry", "has_voxel", "voxel_id", "voxel_region")
+_WHERE_ABSENT = {"scan_id": NO_SCAN, "frame": WHOLE_SCAN, "row_id": NO_ROW_ID, "frame_time": np.nan}
+
+
+class _Rule(NamedTuple):
+    conditions: list[str] | None
+    sigma: float
+    lag: float | None
+    window: int
+    hrf_model: str | None
+
+
+def select_snapshots(design: Any, *, sigma: float = 1.0) -> xr.DataArray:
+    """The frames at which a condition's smoothed regressor peaks, in order, with a coordinate `condition`.
+
+    `design` is one run's (time, regressor) table, as from `design_matrix`; frames count from its first row.
+    `sigma` is the width of the smoothing Gaussian, in frames. A block has one peak, and so have events of one
+    condition that follow closely. A frame that two conditions claim is left out, with a warning.
+    """
+    check_positive("sigma", sigma)
+    claims = _column_peaks(as_columns(design, "The design"), sigma)
+    notes = [f"Condition {name!r} has no peak, so no snapshot." for name, own in claims.items() if not own]
+    disputed = _disputed(claims, "", notes)
+    warn_some(notes, "events and designs")
+    found = sorted((frame, name) for name, own in claims.items() for frame in own if frame not in disputed)
+    conditions = ("snapshot", np.array([name for _, name in found], object))
+    return xr.DataArray(
+        np.array([frame for frame, _ in found], int), {"condition": conditions}, "snapshot", "frame"
+    )
+
+
+def snapshots(
+    study: Any,
+    *,
+    design: Any = None,
+    conditions: Any = None,
+    sigma: float = 1.0,
+    lag: float | None = None,
+    window: int = 1,
+    hrf_model: str | None = "glover",
+    store: StoreLike | None = None,
+    overwrite: bool = False,
+) -> xr.Dataset:
+    """A study of the frames that `select_snapshots` picks, labelled by condition; lazy, or written to `store`.
+
+    Rows are in the order of run, condition and trial for everyone, and `frame_time` says when each was.
+    A snapshot that is censored, outside its run or claimed by two conditions is absent, with a warning.
+
+    design
+        In place of the study's events, as for `GLM.fit`.
+    conditions
+        The conditions to take. By default, all.
+    lag
+        Take the frame nearest to this many seconds after each onset, and look for no peaks. This keeps apart
+        events of one condition that follow closely.
+    window
+        An odd number of frames to average around each snapshot, of those that are present.
+    """
+    check_positive("sigma", sigma)
+    check_count("window", window)
+    if not window % 2:
+        raise InputError(f"window must be odd, to have the snapshot at its middle, not {window}.")
+    if lag is not None and (
+        isinstance(lag, bool) or not isinstance(lag, Real) or not np.isfinite(float(lag))
+    ):
+        raise InputError(f"lag must be a number of seconds or None, not {lag!r}.")
+    Recipe(hrf_model).checked()
+    rule = _Rule(wanted_conditions(conditions), float(sigma), lag and float(lag), int(window), hrf_model)
+    if store is not None:
+        check_target(store, "study", overwrite=overwrite)
+    subjects = as_subjects(study)
+    results = [delayed(_subject_rows)(share(runs), rule) for runs in subject_runs(study, subjects, design)]
+    found = compute(results, "Finding the snapshots")
+    warn_some([note for _, notes in found for note in notes], "events and designs")
+    keys = in_order(key for own, _ in found for key in own)
+    check_conditions(rule.conditions, {key.condition for key in keys})
+    windows = np.array([[own.get(key, [-1] * window) for key in keys] for own, _ in found])
+    marks = {}
+    for name in ("fitted", "near_fitted"):
+        if name in subjects.coords:
+            each = [_of_rows(subjects, name, rows, False) for rows in np.moveaxis(windows, 2, 0)]
+            marks[name] = np.any(each, axis=0)
+    if window > 1:
+        scans = _of_rows(subjects, "scan_id", windows[..., window // 2], NO_SCAN)
+        ids = [
+            [" ".join(map(str, content.get(scan, []))) for scan in own]
+            for own, content in zip(scans, scan_fingerprints(subjects), strict=True)
+        ]
+        marks[POOLED_SCANS] = np.array(ids, object)
+    made_by = {"function": "snapshots", "parameters": rule._asdict()}
+    return derived_study(_fields(study, subjects, keys, windows), marks, made_by, store, overwrite=overwrite)
+
+
+def _fields(study: Any, subjects: Subjects, keys: list[Key], windows: np.ndarray) -> dict[str, Any]:
+    rows = windows[..., windows.shape[2] // 2]
+    numbers, names = run_table(subjects)
+    scans = sorted({key.scan for key in keys})
+    fields: dict[str, Any] = {
+        name: subjects.coords[name].data for name in _OF_VOXELS if name in subjects.coords
+    }
+    fields |= {name: each.data for name, each in region_table(subjects).items()}
+    fields |= {name: _of_rows(subjects, name, rows, absent) for name, absent in _WHERE_ABSENT.items()}
+    if windows.shape[2] > 1:  # the leak guard then takes a row for all of its scan, as it does a beta
+        fields |= {name: np.full(rows.shape, _WHERE_ABSENT[name]) for name in ("frame", "row_id")}
+    for name in ("source", "voxel_mean", "voxel_std"):
+        if (each := by_scan(study, subjects, name)) is not None:
+            fields[name] = each.isel(scan=scans).data
+    labels = np.where(rows >= 0, np.array([key.condition for key in keys], object), "")
+    fields |= {
+        "bold": chosen_rows(subjects, windows),
+        "label": labels,
+        "has_time": rows >= 0,
+        "scan": numbers[scans],
+    }
+    return fields | keyed_rows(keys, numbers, names)
+
+
+def _of_rows(subjects: Subjects, name: str, rows: np.ndarray, absent: Any) -> np.ndarray:
+    return np.where(rows >= 0, np.take_along_axis(subjects.coords[name].values, rows, 1), absent)
+
+
+def _subject_rows(runs: list[Run], rule: _Rule) -> tuple[dict[Key, list[int]], list[str]]:
+    """The study's rows in the window of each of a subject's snapshots, and any warnings."""
+    rows: dict[Key, list[int]] = {}
+    around = range(-(rule.window // 2), rule.window // 2 + 1)
+    notes: list[str] = []
+    for run in runs:
+        if isinstance(run.design, str):
+            claims = _event_frames(run, rule, notes)
+        elif rule.lag is not None:
+            raise InputError("lag counts from onsets, so it needs events and not a design matrix.")
+        else:
+            peaks = _column_peaks(run.design, rule.sigma)
+            claims = {
+                name: run.on_grid[peaks[name]].tolist() for name in rule.conditions or peaks if name in peaks
+            }
+            if flat := [name for name, own in claims.items() if not own]:
+                notes.append(
+                    f"Condition {listing(flat)} has no peak in the design{run.place}, so no snapshot."
+                )
+        row_at = dict(zip(run.on_grid[run.present].tolist(), run.rows[run.present].tolist(), strict=True))
+        disputed = _disputed(
+            {name: [f for f in own if f in row_at] for name, own in claims.items()}, run.place, notes
+        )
+        if lost := [name for name, own in claims.items() for frame in own if frame not in row_at]:
+            notes.append(
+                f"{len(lost)} of the snapshots{run.place} (of {listing(dict.fromkeys(lost))}) fall on a censored "
+                "frame or outside the run, and are absent."
+            )
+        for name, own in claims.items():
+            for trial, frame in enumerate(own, 1):
+                if frame in row_at and frame not in disputed:
+                    rows[Key(run.scan, name, trial)] = [row_at.get(frame + step, -1) for step in around]
+    return rows, notes
+
+
+def _event_frames(run: Run, rule: _Rule, notes: list[str]) -> dict[str, list[int]]:
+    """Each condition's snapshots as places in the run's frame times, which they may overshoot."""
+    assert isinstance(run.design, str)
+    events = parse_events(run.design, run.frame_times, run.place, notes).assign(modulation=1.0)
+    kinds = events["trial_type"]
+    events = events[kinds.isin(rule.conditions) if rule.conditions else kinds != MISSING]
+    first, t_r = run.frame_times[0], run.frame_times[1] - run.frame_times[0]
+    if rule.lag is not None:
+        nearest = np.floor((events["onset"] + rule.lag - first) / t_r + 0.5 + 1e-9).astype(int)
+        claims = {str(name): sorted(set(own)) for name, own in nearest.groupby(events["trial_type"])}
+        advice = "Events of one condition that fall on one frame share it."
+    else:
+        # Whole responses, so that the ends of the run neither make a peak nor hide one.
+        margin = int(np.ceil(2 * RESPONSE_SECONDS / t_r))
+        times = first + t_r * np.arange(-margin, len(run.frame_times) + margin)
+        peaks = _column_peaks(Recipe(rule.hrf_model, None).columns(events, times), rule.sigma)
+        claims = {name: [frame - margin for frame in own] for name, own in peaks.items()}
+        advice = (
+            "Responses that are close merge, and a weak one is passed over. For a frame per event, give lag=."
+        )
+    counts = Counter(events["trial_type"])
+    if fewer := [name for name, own in claims.items() if len(own) < counts[name]]:
+        notes.append(
+            f"The {sum(counts[name] for name in fewer)} events of {listing(fewer)}{run.place} give only "
+            f"{sum(len(claims[name]) for name in fewer)} snapshots. {advice}"
+        )
+    return claims
+
+
+def _column_peaks(columns: Columns, sigma: float) -> dict[str, list[int]]:
+    return {name: _peaks(columns.values[:, n], sigma) for n, name in enumerate(columns.condition) if name}
+
+
+def _peaks(regressor: np.ndarray, sigma: float) -> list[int]:
+    radius = min(2 * int(np.ceil(sigma)), len(regressor))
+    smooth = gaussian_filter1d(regressor, sigma, mode="nearest", radius=radius)
+    if (top := smooth.max()) <= 1e-9 * np.abs(smooth).max():
+        return []
+    smooth = np.round(smooth / top, 9)  # so that a plateau is level, and its middle is taken
+    found, _ = find_peaks(np.pad(smooth, 1, constant_values=-1), height=_HEIGHT, prominence=_PROMINENCE)
+    peaks: list[int] = []
+    for frame in (found - 1).tolist():
+        # Equal heights all count as prominent, however shallow the dip between them.
+        apart = not peaks or smooth[frame] - smooth[peaks[-1] : frame].min() >= _PROMINENCE
+        if apart and 0 < frame < len(smooth) - 1:  # at an end, the response has yet to peak or has peaked
+            peaks.append(frame)
+    return peaks
+
+
+def _disputed(claims: Mapping[str, list[int]], place: str, notes: list[str]) -> set[int]:
+    """The frames that several conditions claim. No one label would be true of them."""
+    counts = Counter(frame for own in claims.values() for frame in own)
+    disputed = {frame for frame, count in counts.items() if count > 1}
+    if disputed:
+        rivals = [name for name, own in claims.items() if disputed.intersection(own)]
+        notes.append(
+            f"{len(disputed)} of the frames{place} are claimed by several conditions ({listing(rivals)}), "
+            "and are left out."
+        )
+    return disputed
