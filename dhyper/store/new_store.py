@@ -38,9 +38,10 @@ from dhyper.store.staging import Staging, check_not_reserved
 _PATIENCE_SECONDS = 5  # a network file system shows a new file to other machines a little later
 
 
-def codecs(dtype: str) -> list[Any]:
-    """Measurements barely compress, and read several times faster raw."""
-    return [Crc32cCodec()] if dtype.startswith("float") else [ZstdCodec(level=1), Crc32cCodec()]
+def codecs(dtype: str, *, compress: bool = False) -> list[Any]:
+    """Floats are raw unless `compress` is set: measurements barely compress, and read several times faster raw."""
+    is_raw = dtype.startswith("float") and not compress
+    return [Crc32cCodec()] if is_raw else [ZstdCodec(level=1), Crc32cCodec()]
 
 
 def check_target(store: StoreLike | Location, kind: str, *, overwrite: bool) -> bool:
@@ -201,8 +202,14 @@ class NewStore:
         dtype: str,
         chunks: tuple[int, ...] | None = None,
         shards: tuple[int, ...] | None = None,
+        *,
+        compress: bool = False,
     ) -> StoredArray:
-        """Declare an array, for tasks to fill. Every chunk of it must be written."""
+        """Declare an array, for tasks to fill. Every chunk of it must be written.
+
+        `compress` is for floats with many zeros. Such an array has no shards, since those are read raw.
+        """
+        assert not (compress and shards)
         if (self.location / name / METADATA).read():
             # Zarr's own overwrite would delete every file there, and take the path for a pattern.
             self.location.delete(array_files(self.location, name))
@@ -213,7 +220,7 @@ class NewStore:
             dtype=disk_dtype(dtype),
             chunks=tuple(max(int(n), 1) for n in chunks or shape),
             shards=shards,
-            compressors=codecs(dtype),
+            compressors=codecs(dtype, compress=compress),
             fill_value=lost_value(dtype),
             dimension_names=dims,
             attributes={"dtype": "bool"} if dtype == "bool" else {},
@@ -221,10 +228,10 @@ class NewStore:
         self._arrays.append(name)
         return StoredArray.describe(array, self.location, self._record["stamp"], native=True)
 
-    def resumed_array(self, name: str, *declaration: Any) -> StoredArray:
+    def resumed_array(self, name: str, *declaration: Any, compress: bool = False) -> StoredArray:
         """As `array`, but with the chunks that a stopped new store of the same `resume_key` wrote."""
         if not (self.location / name / METADATA).exists():
-            return self.array(name, *declaration)
+            return self.array(name, *declaration, compress=compress)
         self._arrays.append(name)
         array = zarr.open_array(self.location.for_zarr, path=name, mode="r", zarr_format=3)
         return StoredArray.describe(array, self.location, self._record["stamp"], native=True)
@@ -238,9 +245,17 @@ class NewStore:
         self._arrays.append(name)
         return StoredArray.describe(array, self.location, self._record["stamp"], native=True)
 
-    def put(self, name: str, dims: tuple[str, ...], values: np.ndarray, dtype: str | None = None) -> None:
+    def put(
+        self,
+        name: str,
+        dims: tuple[str, ...],
+        values: np.ndarray,
+        dtype: str | None = None,
+        *,
+        compress: bool = False,
+    ) -> None:
         """Write a small array from the client."""
-        array = self.array(name, dims, values.shape, dtype or dtype_name(values))
+        array = self.array(name, dims, values.shape, dtype or dtype_name(values), compress=compress)
         if values.size:
             array[...] = values
 
