@@ -1,7 +1,6 @@
 from . import datasets as datasets
 from . import metrics as metrics
 from . import plots as plots
-from ._models import load_model as load_model
 from .align.classical import ClassicalHyperalignment as ClassicalHyperalignment
 from .align.connectivity import ConnectivityAlignment as ConnectivityAlignment
 from .align.discriminant import LocalDiscriminantHyperalignment as LocalDiscriminantHyperalignment
@@ -13,6 +12,7 @@ from .align.piecewise import PiecewiseAlignment as PiecewiseAlignment
 from .align.regularized import RegularizedHyperalignment as RegularizedHyperalignment
 from .align.searchlight import SearchlightAlignment as SearchlightAlignment
 from .core.device import to_device as to_device
+from .core.registry import load_model as load_model
 from .deep.adcorre import AdCorreLoss as AdCorreLoss
 from .deep.hyperalignment import DeepHyperalignment as DeepHyperalignment
 from .deep.rsa import DeepRSA as DeepRSA

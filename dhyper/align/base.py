@@ -10,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 
 from dhyper.align.voxels import study_voxels, voxel_coords
 from dhyper.core.apply import find_subjects, to_shared, to_voxels
+from dhyper.core.registry import Registered
 from dhyper.core.subjects import Subjects, as_subjects, with_subject_axis
 from dhyper.errors import InputError
 from dhyper.guard.column_order import check_column_order
@@ -20,7 +21,7 @@ from dhyper.store.model import Model, joined, read_model, write_model
 from dhyper.store.new_store import NewStore
 
 
-class Aligner(BaseEstimator):
+class Aligner(Registered, BaseEstimator):
     _model: Model
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -21,7 +21,7 @@ from dhyper.errors import check_count, warn
 _NO_PENALTY = Penalty(None, 0.0)
 
 
-class ClassicalHyperalignment(TimedAligner):
+class ClassicalHyperalignment(TimedAligner, method="classical"):
     """Hyperalignment as multi-set CCA, with no ridge: R_i'X_i'X_i R_i = I, and the template is the mean.
 
     With as many voxels as time points that would fit anything and predict nothing, so each subject is first

@@ -21,7 +21,7 @@ from dhyper.errors import InputError, check_count, listing, warn
 from dhyper.store.model import Model, joined
 
 
-class LocalDiscriminantHyperalignment(SummarisedAligner):
+class LocalDiscriminantHyperalignment(SummarisedAligner, method="ldha"):
     """Align subjects by the classes of their rows: pull a class together across subjects, and push others away.
 
     Subjects need the same classes, but neither the same order nor the same number of trials, and plain arrays

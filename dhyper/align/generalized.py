@@ -22,7 +22,7 @@ from dhyper.store.location import StoreLike
 from dhyper.store.schema import PADDING
 
 
-class GeneralizedHyperalignment(RegularizedHyperalignment):
+class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized"):
     """Regularized hyperalignment of features f(x) of each row, instead of its voxels.
 
     Parameters

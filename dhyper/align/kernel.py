@@ -26,7 +26,7 @@ from dhyper.store.model import joined
 _GAMMAS = (0.1, 0.01, 1.0, 10.0)
 
 
-class KernelHyperalignment(RegularizedHyperalignment):
+class KernelHyperalignment(RegularizedHyperalignment, method="kernel"):
     """Regularized hyperalignment with a kernel between a subject's centred rows in place of their inner product.
 
     A new row maps through its kernel with the training rows, so the model holds those rows: whoever is

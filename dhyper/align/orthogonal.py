@@ -51,7 +51,7 @@ def _rotate_to_mean(group: Group, width: int, steps: int) -> np.ndarray:
     return iterate(group, start, kernels.orthogonal_fit, update, most=steps)[0]
 
 
-class ProcrustesHyperalignment(_OrthogonalAligner):
+class ProcrustesHyperalignment(_OrthogonalAligner, method="procrustes"):
     """Hyperalignment by rotation (Haxby et al., 2011): R_i'R_i = I, and the template is the mean.
 
     Subjects are aligned in as many dimensions as the one of lowest rank has, leaving aside any with under
@@ -90,7 +90,7 @@ class ProcrustesHyperalignment(_OrthogonalAligner):
         return Learned(template, self.n_components or width, {})
 
 
-class SharedResponseModel(_OrthogonalAligner):
+class SharedResponseModel(_OrthogonalAligner, method="srm"):
     """The shared response model (Chen et al., 2015): X_i = S R_i' + noise, with R_i'R_i = I.
 
     It starts from the group's principal components and not at random, so it needs no seed.

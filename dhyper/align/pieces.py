@@ -9,10 +9,10 @@ import numpy as np
 import xarray as xr
 from sklearn.base import clone
 
-import dhyper
 from dhyper.align.base import Aligner
 from dhyper.core.blocks import fetch
 from dhyper.core.packs import Arrays
+from dhyper.core.registry import estimator_class
 from dhyper.errors import InputError, StoreError, listing, warn
 from dhyper.store.model import Model
 
@@ -102,8 +102,8 @@ def revived(description: Mapping[str, Any], feature_map: Any) -> Any:
     """The reverse of `described`, with the code that a store does not hold."""
     name = description["class"]
     parameters = {key: tuple(x) if isinstance(x, list) else x for key, x in description["parameters"].items()}
-    kind = getattr(dhyper, name, None)
-    if not (isinstance(kind, type) and issubclass(kind, Aligner)):
+    kind = estimator_class(name)
+    if not issubclass(kind, Aligner):
         raise StoreError(f"The model holds a {name}, which this dhyper does not have. Upgrade dhyper.")
     if "estimator" in parameters:
         parameters["estimator"] = revived(description["parameters"]["estimator"], feature_map)

@@ -28,7 +28,7 @@ from dhyper.core.tuning import MOST_COMPONENTS
 from dhyper.errors import InputError, check_choice, check_count
 
 
-class RegularizedHyperalignment(TimedAligner):
+class RegularizedHyperalignment(TimedAligner, method="regularized"):
     """Map subjects who followed one stimulus into a shared space, by regularized generalized CCA.
 
     It minimises sum_i |X_i R_i - G|^2 + eps_i |R_i|^2 over the maps R_i (voxel, component) and the template

@@ -41,7 +41,7 @@ _INSPECTED_ROWS = 2048  # longer series are sketched, so that a mere inspection 
 _SMALLER = "Use a smaller radius. "
 
 
-class SearchlightAlignment(Aligner):
+class SearchlightAlignment(Aligner, method="searchlight"):
     """Orthogonal maps of overlapping neighbourhoods, averaged by distance into one sparse map per subject.
 
     Subjects are on one grid, and the shared space is that grid: `transform` gives (subject, time, voxel).

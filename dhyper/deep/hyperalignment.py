@@ -25,7 +25,7 @@ from dhyper.errors import InputError, check_choice, check_count, check_positive,
 from dhyper.store.model import Model
 
 
-class DeepHyperalignment(RegularizedHyperalignment):
+class DeepHyperalignment(RegularizedHyperalignment, method="deep"):
     """Regularized hyperalignment with a network for each subject, applied to each time point.
 
     A row x maps to x R + f(x) C. Rounds of gradient steps on the networks f alternate with solving for the
