@@ -5,10 +5,10 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
+from command_line import succeed
 from image_files import save
 from scipy import stats
 from task_data import ar1_noise
-from test_cli import succeed
 
 import dhyper
 from dhyper import GLM

@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from aligners import Reads, planted, regularized
+from command_line import succeed
 from matplotlib.figure import Figure
+from report_files import sections
 from scipy.io import loadmat
 from scipy.signal import lfilter
 from sklearn.base import BaseEstimator
-from test_cli import succeed
-from test_report import sections
 
 import dhyper
 from dhyper import compare, metrics, select

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import dask
 import pytest
+from command_line import succeed
 from doc_files import furnish
 from matplotlib import pyplot
-from test_cli import succeed
 
 from dhyper import InputError
 from dhyper.cli.main import main

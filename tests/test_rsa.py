@@ -11,12 +11,12 @@ import pandas as pd
 import pytest
 import xarray as xr
 from aligners import Reads, assert_close
+from command_line import refusal, succeed
 from image_files import save
 from scipy.spatial.distance import cdist
 from sklearn.base import clone
 from sklearn.linear_model import ElasticNet
 from task_data import ar1_noise
-from test_cli import refusal, succeed
 
 import dhyper
 from dhyper import DataWarning, DeepRSA, InputError, LeakError, LinearRSA, TooLargeError

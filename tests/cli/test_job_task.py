@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from command_line import facts, refusal, succeed
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from task_data import nilearn_design, pretend_gpu, task_files, task_study
-from test_cli import facts, refusal, succeed
 
 import dhyper
 from dhyper import GLM, LeakError, LocalDiscriminantHyperalignment, select

@@ -12,14 +12,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from click.testing import CliRunner
+from command_line import call, facts, listed, refusal, succeed
 from distributed import KilledWorker
 from distributed.client import FutureCancelledError
 from sklearn.base import BaseEstimator
 
 import dhyper
 from dhyper.cli import methods
-from dhyper.cli.main import main
 from dhyper.cli.terminal import progress_bar
 from dhyper.core.progress import report
 
@@ -28,35 +27,8 @@ QUICK = ["--no-report", "--no-null"]
 RESULTS = ["model.zarr", "report.html", "scores.tsv", "shared.zarr"]
 
 
-def call(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-
-
-def succeed(*arguments):
-    result = call(*arguments)
-    assert result.exit_code == 0, result.output
-    return result
-
-
-def refusal(*arguments):
-    result = call(*arguments)
-    assert result.exit_code != 0
-    [line] = result.stderr.splitlines()
-    assert line.startswith("Error: ")
-    return line
-
-
-def facts(result):
-    pairs = (line.partition("  ") for line in result.stdout.splitlines())
-    return {name: value.strip() for name, _, value in pairs}
-
-
 def scores(out):
     return pd.read_csv(out / "scores.tsv", sep="\t", dtype={"subject": str}, index_col="subject")
-
-
-def listed(folder):
-    return sorted(path.name for path in folder.iterdir())
 
 
 def snapshot(folder):

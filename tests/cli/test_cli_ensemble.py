@@ -7,9 +7,9 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
+from command_line import listed, refusal, succeed
+from report_files import figures, sections
 from task_data import pretend_gpu
-from test_cli import listed, refusal, succeed
-from test_report import figures, sections
 
 import dhyper
 from dhyper.cli.results import write_shared

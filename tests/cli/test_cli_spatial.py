@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from aligners import assert_close, planted, regularized
+from command_line import refusal, succeed
 from regional import networks
-from test_cli import refusal, succeed
 
 import dhyper
 

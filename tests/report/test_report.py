@@ -1,6 +1,5 @@
 """The figures, the brain maps' numbers, and report.html, which a browser opens."""
 
-import base64
 import html
 import json
 import os
@@ -8,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-from xml.etree import ElementTree
 
 import nibabel as nib
 import numpy as np
@@ -16,11 +14,12 @@ import pandas as pd
 import pytest
 import xarray as xr
 from aligners import regularized
+from command_line import succeed
 from doc_files import furnish
 from matplotlib.figure import Figure
+from report_files import figures, sections
 from scipy.spatial import ConvexHull
 from surface_files import N_VERTICES, cortex, dtseries
-from test_cli import succeed
 
 import dhyper
 from dhyper import plots, select
@@ -69,17 +68,6 @@ def report(study):
 @pytest.fixture(scope="module")
 def tuned(report):
     return dhyper.load_model(report.parent / "model.zarr")
-
-
-def sections(report):
-    """The text under each heading."""
-    parts = re.findall(r"<h2>(.*?)</h2>(.*?)</section>", report.read_text(), re.S)
-    return {name: " ".join(html.unescape(re.sub("<.*?>", " ", body)).split()) for name, body in parts}
-
-
-def figures(report):
-    found = re.findall(r'src="data:image/svg\+xml;base64,(.*?)"', report.read_text())
-    return [ElementTree.fromstring(base64.b64decode(html.unescape(each))) for each in found]
 
 
 def test_the_report_says_what_the_results_say(report, tuned):
