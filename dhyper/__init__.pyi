@@ -39,7 +39,7 @@ from .metrics.comparison import compare as compare
 from .planning.plan import plan as plan
 from .store.select import censor as censor
 from .store.select import select as select
-from .store.shared import open_shared as open_shared
+from .store.study import open_shared as open_shared
 from .store.study import open_study as open_study
 from .task.design import design_matrix as design_matrix
 from .task.glm import GLM as GLM

@@ -5,7 +5,7 @@ import json
 import nibabel as nib
 import numpy as np
 import pandas as pd
-from test_confound_strategies import confounds
+from bids_files import confounds
 
 import dhyper
 

@@ -5,9 +5,9 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+from bids_files import Tree
 from click.testing import CliRunner
 from image_files import rows, save, series
-from test_bids import Tree
 
 import dhyper
 from dhyper import DataWarning, InputError

@@ -149,13 +149,13 @@ def transform(
     from dhyper.cli.job import made_by, on_device
     from dhyper.cli.results import check_outside_stores, write_shared
     from dhyper.store.new_store import check_target
-    from dhyper.store.shared import KIND
+    from dhyper.store.study import SHARED_KIND
 
     fitted, data = dhyper.load_model(model.url, feature_map=feature_map), dhyper.open_study(study)
     if not type(fitted).__module__.startswith(("dhyper.align.", "dhyper.deep.hyperalignment")):
         raise click.UsageError(f"{model} holds a {type(fitted).__name__}, and an aligner is needed.")
     check_outside_stores(out)
-    check_target(out, KIND, overwrite=overwrite)
+    check_target(out, SHARED_KIND, overwrite=overwrite)
     with compute.running():
         shared = fitted.transform(on_device(data, device), min_coverage=min_coverage, **wanted_checks(flags))
         write_shared(shared, out, made_by(fitted, study), overwrite=overwrite)

@@ -80,8 +80,8 @@ def export(
     For GIFTI, OUT such as map.func.gii stands for map_hemi-L.func.gii and map_hemi-R.func.gii.
     """
     from dhyper.cli.results import check_outside_stores, this_call
-    from dhyper.io.like import voxels_of
-    from dhyper.io.places import image_format
+    from dhyper.io.export import image_format
+    from dhyper.io.voxels import voxels_of
     from dhyper.store.location import Location
     from dhyper.store.ownership import STAGING
     from dhyper.store.staging import Staging

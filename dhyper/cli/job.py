@@ -25,7 +25,7 @@ from dhyper.metrics.tables import UNALIGNED, by_subject
 from dhyper.metrics.tally import Tally
 from dhyper.store.location import Location
 from dhyper.store.select import run_numbers as run_numbers
-from dhyper.store.shared import open_shared
+from dhyper.store.study import open_shared
 
 if TYPE_CHECKING:
     from dhyper.report.evidence import Evidence

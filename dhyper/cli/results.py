@@ -19,8 +19,8 @@ from dhyper.store.array import StoredArray
 from dhyper.store.location import Location
 from dhyper.store.new_store import NewStore, add_to_record, check_space, check_target
 from dhyper.store.ownership import STAGING, store_files
-from dhyper.store.shared import KIND, declare_shared, finish_shared
 from dhyper.store.staging import Staging
+from dhyper.store.study import SHARED_KIND, declare_shared, finish_shared
 
 STUDY, MODEL, SHARED, TABLE, FOLD = "study.zarr", "model.zarr", "shared.zarr", "scores.tsv", "fold.zarr"
 COMPARISON, COMPARISON_SCORES = "comparison.tsv", "comparison_scores.tsv"
@@ -35,7 +35,11 @@ SCORE_COLUMNS = [
     *("segment_matching_null_sd", "isc_null_sd", "decoding_null_sd"),
 ]
 
-_KINDS = dict.fromkeys([RSA, GLM, MODEL, ENSEMBLE], "model") | {BETAS: "study", STUDY: "study", SHARED: KIND}
+_KINDS = dict.fromkeys([RSA, GLM, MODEL, ENSEMBLE], "model") | {
+    BETAS: "study",
+    STUDY: "study",
+    SHARED: SHARED_KIND,
+}
 # How a file is known as dhyper's, unless a store beside it holds its checksum.
 _STARTS = {
     TABLE: "\t".join(["subject", *SCORE_COLUMNS[:3]]),
@@ -53,7 +57,7 @@ def write_shared(
     shared: xr.DataArray, store: Location, made_by: Mapping[str, Any], *, overwrite: bool = False
 ) -> None:
     """Compute what `transform` returned into a store. Each task writes its own chunk."""
-    new_store = NewStore(store, KIND, overwrite=overwrite)
+    new_store = NewStore(store, SHARED_KIND, overwrite=overwrite)
     check_space(new_store.location, 4 * shared.size, "Use a larger disk.")
     with new_store:
         stored = declare_shared(new_store, shared)

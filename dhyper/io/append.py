@@ -16,13 +16,16 @@ from dhyper.core.blocks import Block, Stream, fetch, fetch_rows, gather, streams
 from dhyper.core.tasks import batches, compute, share
 from dhyper.errors import InputError, listing
 from dhyper.io import writer
-from dhyper.io.layout import Layout, count_regions
-from dhyper.io.repeats import check_distinct_scans
-from dhyper.io.scan import is_path
-from dhyper.io.surfaces import STRUCTURES, placed_coordinates
-from dhyper.io.timeline import Timeline
-from dhyper.store.array import StoredArray, open_arrays
-from dhyper.store.columns import columns_of, stretches_of
+from dhyper.io.formats.base import is_path
+from dhyper.io.layout import (
+    STRUCTURES,
+    Layout,
+    Timeline,
+    check_distinct_scans,
+    count_regions,
+    placed_coordinates,
+)
+from dhyper.store.array import StoredArray, columns_of, open_arrays, stretches_of
 from dhyper.store.labels import check_spellings
 from dhyper.store.location import Location, StoreLike
 from dhyper.store.new_store import NewStore, check_space

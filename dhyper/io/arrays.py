@@ -18,10 +18,9 @@ from dhyper.core.survey import plain_arrays, survey, warn_frozen
 from dhyper.core.tasks import active_client, batches, compute, share
 from dhyper.errors import InputError, check_choice, listing, noting_warnings
 from dhyper.io import writer
-from dhyper.io.layout import Layout, count_regions, region_ids
-from dhyper.io.options import as_text, per_subject, run_t_r
-from dhyper.io.repeats import check_distinct_scans
-from dhyper.io.timeline import Timeline
+from dhyper.io.layout import Layout, Timeline, check_distinct_scans, count_regions, region_ids
+from dhyper.io.options import per_subject, run_t_r
+from dhyper.io.tables import as_text
 from dhyper.store import geometry
 from dhyper.store.labels import check_spellings, label_texts
 from dhyper.store.location import StoreLike

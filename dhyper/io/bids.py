@@ -9,13 +9,11 @@ import numpy as np
 import xarray as xr
 
 from dhyper.errors import InputError, listing, noting_warnings, warn
-from dhyper.io.arrangement import Described, arrange, check_lists
-from dhyper.io.bids_files import IMAGES, VERSIONS, File, Tree, natural, paired, read_json, short_keys
-from dhyper.io.confounds import Columns
+from dhyper.io.confounds import Censoring, Cleaning, Columns
+from dhyper.io.formats.base import existing_file, is_path
+from dhyper.io.formats.bids import IMAGES, VERSIONS, File, Tree, natural, paired, read_json, short_keys
 from dhyper.io.images import from_images
-from dhyper.io.options import per_subject
-from dhyper.io.scan import existing_file, is_path
-from dhyper.io.strategies import Censoring, Cleaning
+from dhyper.io.options import Described, arrange, check_lists, per_subject
 from dhyper.store.location import StoreLike
 
 Chosen = dict[str, dict[str, File | None]]  # by subject and run name

@@ -7,7 +7,7 @@ from io import BytesIO
 
 import numpy as np
 
-from dhyper.io.scan import Scan, reading
+from dhyper.io.formats.base import Scan, reading
 from dhyper.store.location import Location
 
 

@@ -1,17 +1,44 @@
-"""A run's confounds."""
+"""A run's confounds: which columns to regress out, and which frames to censor."""
 
-from collections.abc import Sequence
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import gettempdir
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import pandas as pd
 
-from dhyper.errors import InputError, listing
-from dhyper.io.scan import Scan
+from dhyper.errors import InputError, check_positive, listing
+from dhyper.io.formats.base import Scan
 from dhyper.io.tables import Table, read_table, to_text
 
 OLD_NAMES = {"x": "trans_x", "y": "trans_y", "z": "trans_z"}  # fMRIPrep's, before its version 1.2
 EXPANSIONS = ("_power2", "_derivative1", "_derivative1_power2")  # which it writes since 1.4
+
+_MOTION = tuple(f"{kind}_{axis}" for kind in ("trans", "rot") for axis in "xyz")
+_EXPANDED = (*_MOTION, "csf", "white_matter", "global_signal")
+_DISPLACEMENT = "framewise_displacement"
+
+# nilearn's components, with the options of each; and those that make up its presets.
+_COMPONENTS = {
+    "high_pass": (),
+    "motion": ("motion",),
+    "wm_csf": ("wm_csf",),
+    "global_signal": ("global_signal",),
+    "compcor": ("compcor", "n_compcor"),
+    "scrub": ("scrub", "std_dvars_threshold"),
+}
+_PRESETS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
+    "simple": (("high_pass", "motion", "wm_csf"), {}),
+    "scrubbing": (("high_pass", "motion", "wm_csf", "scrub"), {"wm_csf": "full"}),
+    "compcor": (("high_pass", "motion", "compcor"), {}),
+}
 
 
 class Columns(NamedTuple):
@@ -101,3 +128,99 @@ def check_leaves_data(basis: np.ndarray, source: str) -> None:
             f"{source} has {basis.shape[1]} confounds for {len(basis)} frames, which leaves no data. "
             "Choose fewer columns."
         )
+
+
+class Censoring(NamedTuple):
+    """The frames of a run to leave out, and the table that says so."""
+
+    path: str
+    n_frames: int
+    frames: tuple[int, ...]
+
+
+class Cleaning(NamedTuple):
+    """What the user asked for, the same for every run."""
+
+    components: tuple[str, ...]
+    options: dict[str, Any]
+    columns: tuple[str, ...]
+    fd_threshold: float | None
+
+    @classmethod
+    def of(cls, words: Sequence[str], options: Any, fd_threshold: Any) -> "Cleaning":
+        check_positive("fd_threshold", fd_threshold, None)
+        if not isinstance(options, Mapping | None):
+            raise InputError(f"confound_options must be like {{'motion': 'basic'}}, not {options!r}.")
+        components, settings, columns = list[str](), dict[str, Any](), list[str]()
+        for word in words:
+            if word in _PRESETS and not (word == "compcor" and "high_pass" in words):
+                components += _PRESETS[word][0]
+                settings |= _PRESETS[word][1]
+            else:
+                (components if word in _COMPONENTS else columns).append(word)
+        if set(components) == {"global_signal"} and not options:  # which is a column's name too
+            components, columns = [], list(words)
+        allowed = [name for component in dict.fromkeys(components) for name in _COMPONENTS[component]]
+        if unused := [name for name in options or {} if name not in allowed]:
+            raise InputError(
+                f"confound_options has {listing(unused)}, and these confounds take "
+                f"{listing(allowed) or 'no option'}. Leave it out, or add its component to confounds."
+            )
+        settings |= options or {}
+        if fd_threshold is not None:
+            settings["fd_threshold"] = fd_threshold
+        return cls(tuple(dict.fromkeys(components)), settings, tuple(dict.fromkeys(columns)), fd_threshold)
+
+    def apply(self, path: str, sidecar: Mapping[str, Any]) -> tuple[Columns | None, Censoring | None]:
+        """One run's choice, from its table of confounds and that table's sidecar."""
+        if not self.components and self.fd_threshold is None:
+            return Columns(path, self.columns), None
+        table = read_table(path, "The confounds table")
+        names, keep = self._by_nilearn(table, sidecar) if self.components else ([], slice(None))
+        censored = np.ones(len(table.rows), bool)
+        censored[keep] = False
+        if self.fd_threshold is not None:
+            censored |= read_columns(table, [_DISPLACEMENT])[:, 0] > self.fd_threshold
+        names = list(dict.fromkeys([*names, *self.columns]))
+        columns = Columns(path, tuple(names), as_nilearn=bool(self.components)) if names else None
+        return columns, Censoring(path, len(censored), tuple(np.flatnonzero(censored).tolist()))
+
+    def _by_nilearn(self, table: Table, sidecar: Mapping[str, Any]) -> tuple[list[str], Any]:
+        """The columns that nilearn chooses, and the frames that it keeps."""
+        from nilearn.interfaces.fmriprep import load_confounds  # slow to import
+
+        header = [_present_name(name) for name in table.header]
+        header += [f"{name}{end}" for name in _EXPANDED if name in header for end in EXPANSIONS]
+        # nilearn chooses columns by name alone, and frames by these few.
+        deciding = [name for name in header if "non_steady_state" in name]
+        deciding += [_DISPLACEMENT, "std_dvars"] if "scrub" in self.components else []
+        outline = pd.DataFrame(0, range(len(table.rows)), list(dict.fromkeys(header)))
+        if deciding:
+            outline[deciding] = read_columns(table, deciding)
+        with _as_fmriprep_wrote(outline, sidecar) as image, warnings.catch_warnings(action="ignore"):
+            try:
+                chosen, keep = load_confounds(image, self.components, demean=False, **self.options)
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(
+                    f"nilearn cannot take {listing(self.components)} from {table.name} and its JSON "
+                    f"sidecar: {' '.join(str(error).split())}"
+                ) from None
+        return list(chosen.columns), slice(None) if keep is None else keep
+
+
+def _present_name(name: str) -> str:
+    """A column's name as fMRIPrep has spelled it since its version 1.2."""
+    return OLD_NAMES.get(name.lower()) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+@contextmanager
+def _as_fmriprep_wrote(table: pd.DataFrame, sidecar: Mapping[str, Any]) -> Iterator[str]:
+    """The name of an image with this table beside it. nilearn reads only clean files under such names."""
+    folder = Path(gettempdir(), f"dhyper-{uuid4().hex}")  # no random letters: it replaces "tsv" in paths
+    folder.mkdir(0o700)
+    try:
+        table.to_csv(folder / "sub-1_desc-confounds_timeseries.tsv", sep="\t", index=False)
+        (folder / "sub-1_desc-confounds_timeseries.json").write_text(json.dumps(sidecar))
+        yield str(folder / "sub-1_desc-preproc_bold.nii.gz")
+    finally:
+        shutil.rmtree(folder)

@@ -1,33 +1,42 @@
 """A study from image files."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from dhyper.errors import InputError, check_choice, listing, noting_warnings, warn
-from dhyper.io.arrangement import Described, arrange, check_all_cleaned, check_lists, run_starts, run_tables
-from dhyper.io.atlases import read_atlases
-from dhyper.io.bids_files import Trees
 from dhyper.io.confounds import wrong_length
-from dhyper.io.data_set import data_set_of
 from dhyper.io.events import check_trial_types, read_events
 from dhyper.io.formats import check_map, open_scan
-from dhyper.io.gifti import is_pair
+from dhyper.io.formats.base import Scan
+from dhyper.io.formats.bids import Trees, data_set_of
+from dhyper.io.formats.gifti import is_pair
+from dhyper.io.formats.xcp_d import RestoredScan, check_none_cut, check_same_start, restored
 from dhyper.io.ingest import Entry, Person, ingest
-from dhyper.io.like import read_like
-from dhyper.io.options import per_subject, run_t_r
-from dhyper.io.repeats import Place, check_distinct_files
-from dhyper.io.scan import Scan
-from dhyper.io.timeline import Timeline
-from dhyper.io.timing import T_R_TOLERANCE, timed
-from dhyper.io.xcp_d import RestoredScan, check_none_cut, check_same_start, restored
+from dhyper.io.layout import Place, Timeline, check_distinct_files
+from dhyper.io.options import (
+    Described,
+    arrange,
+    check_all_cleaned,
+    check_lists,
+    check_stated_t_r,
+    per_subject,
+    run_starts,
+    run_t_r,
+    run_tables,
+)
+from dhyper.io.voxels import read_atlases, read_like
 from dhyper.store.geometry import describe, same_grid, structures
 from dhyper.store.location import StoreLike
 from dhyper.store.new_store import NewStore
+
+T_R_TOLERANCE = 1e-3
 
 
 @noting_warnings()
@@ -265,3 +274,42 @@ def _paths(sources: Any) -> list[str]:
     """The first few, since xarray copies this note into whatever is saved."""
     files = (file for source in sources for file in (source if is_pair(source) else [source]))
     return list(dict.fromkeys(file for file in files if isinstance(file, str)))[:8]
+
+
+def timed(scan: Scan, sidecar: Mapping[str, Any], given_t_r: float, *, has_events: bool) -> Scan:
+    """The scan with its true `t_r` and `time_offset`. `given_t_r` is the user's, or NaN."""
+    t_r, offset, notes = given_t_r, scan.time_offset, scan.notes
+    if np.isnan(t_r):
+        if "VolumeTiming" in sidecar:
+            raise InputError(
+                f"{scan.source} has a VolumeTiming, and evenly spaced frames are needed. If they are, give t_r."
+            )
+        if (stated := sidecar.get("RepetitionTime")) is not None:
+            t_r = check_stated_t_r(stated, f"The RepetitionTime of {scan.source}")
+            if not np.isnan(scan.t_r) and not _unit_error(t_r, scan.t_r):
+                notes += (
+                    f"{scan.source} has {scan.t_r:g} s per frame in its header. Its sidecar's {t_r:g} s is used.",
+                )
+        elif not np.isnan(scan.t_r):
+            t_r = check_stated_t_r(scan.t_r, f"The repetition time in the header of {scan.source}")
+    if (stated := sidecar.get("StartTime")) is not None:
+        if isinstance(stated, bool) or not isinstance(stated, Real) or not math.isfinite(stated):
+            raise InputError(f"The StartTime of {scan.source} must be a number of seconds, not {stated!r}.")
+        offset = float(stated)
+    else:
+        offset = offset * (_unit_error(t_r, scan.t_r) or 1) if math.isfinite(offset) else 0.0
+        if has_events and offset:
+            notes += (
+                f"The header of {scan.source} puts its first frame at {offset:g} s on the events' clock. "
+                'If the onsets count from that frame, or you have subtracted this offset from them, put "StartTime": 0 '
+                f'in its JSON sidecar. If not, "StartTime": {offset:g} confirms the offset.',
+            )
+    return replace(scan, t_r=t_r, time_offset=offset, notes=notes)
+
+
+def _unit_error(t_r: float, in_header: float) -> float | None:
+    """The factor that corrects the header's times, if they are right but for their unit."""
+    factors = (1, 1e3, 1e-3, 1e6)
+    return next(
+        (each for each in factors if math.isclose(t_r, each * in_header, rel_tol=T_R_TOLERANCE)), None
+    )

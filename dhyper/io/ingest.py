@@ -23,14 +23,17 @@ from dhyper.core.tasks import compute, share
 from dhyper.errors import InputError, StoreError, listing, warn, warn_some
 from dhyper.io import checkpoints, writer
 from dhyper.io.confounds import check_leaves_data, confound_basis, leaves_data, read_confounds
-from dhyper.io.layout import Layout, count_regions
-from dhyper.io.like import Pattern
-from dhyper.io.masks import choose_voxels
-from dhyper.io.repeats import check_distinct_scans
-from dhyper.io.scan import Scan
-from dhyper.io.spool import BATCH_BYTES, Found, Spool, spool_scan
-from dhyper.io.surfaces import place_keys, placed_coordinates
-from dhyper.io.timeline import Timeline
+from dhyper.io.formats.base import Scan
+from dhyper.io.layout import (
+    Layout,
+    Timeline,
+    check_distinct_scans,
+    count_regions,
+    place_keys,
+    placed_coordinates,
+)
+from dhyper.io.scratch import BATCH_BYTES, Found, Spool, spool_scan
+from dhyper.io.voxels import Pattern, choose_voxels
 from dhyper.store.geometry import space_id
 from dhyper.store.location import Location, StoreLike
 from dhyper.store.new_store import NewStore, check_space

@@ -1,15 +1,17 @@
-"""Options that are given once for all, or by subject and run."""
+"""Files, tables and options that are given once for all, or by subject and run."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from dhyper.errors import InputError, listing
+from dhyper.errors import InputError, check_count, listing
+from dhyper.io.confounds import Censoring, Columns
+from dhyper.io.formats.base import LONGEST_T_R, existing_file, is_path
+from dhyper.io.formats.gifti import is_pair
 
-LONGEST_T_R = 50.0  # seconds; anything longer was meant as milliseconds
 _SHORTEST_T_R = 0.01
 _USUAL_T_R = (0.1, 20.0)  # from the fastest whole-brain sequences to sparse sampling
 
@@ -76,10 +78,93 @@ def run_t_r(t_r: Any, names: Sequence[str]) -> list[float]:
     return [np.nan if value is None else check_t_r(value) for value in values]
 
 
-def as_text(value: Any) -> str:
-    """A value as text, so that 1 and 1.0 are the same. What is missing is empty."""
-    if pd.isna(value):
-        return ""
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        return str(int(value))
-    return value.decode() if isinstance(value, bytes) else str(value)
+class Described(NamedTuple):
+    """A run's file, as `from_bids` found it."""
+
+    file: Any
+    censoring: Censoring | None = None
+    request: Mapping[str, Any] | None = None  # the options that chose and cleaned it, for `made_by`
+    events_unasked: bool = False  # whether its events were only found beside it, and may never be modelled
+
+
+def arrange(given: Any, what: str) -> tuple[list[str], list[str], list[list[Any]]]:
+    """The subjects, the run names, and each subject's item for each run."""
+    if not isinstance(given, Mapping) or not given:
+        raise InputError(f"{what} must be {{subject: [one per run]}} or {{subject: {{run name: one}}}}.")
+    keyed = by_text(what, given, list(map(str, given)), "subject")
+    runs = {subject: own if is_several(own) and not _is_one(own) else [own] for subject, own in keyed.items()}
+    named = [isinstance(own, Mapping) for own in runs.values()]
+    if any(named) != all(named):
+        raise InputError(f"{what} names the runs of some subjects and lists those of others. Do one for all.")
+    fullest = sorted(runs.values(), key=len, reverse=True)
+    if all(named):
+        names = list(dict.fromkeys(str(name) for own in fullest for name in own))
+        if all(name.isdecimal() for name in names):
+            names = sorted(names, key=int)
+            if len(set(map(int, names))) < len(names):
+                raise InputError(f"{what} spells a run's number in two ways: {listing(names)}. Use one.")
+    else:
+        names = [str(run + 1) for run in range(len(fullest[0]))]
+    items = [per_run(f"{what} of subject {subject!r}", own, names) for subject, own in runs.items()]
+    return list(runs), names, items
+
+
+def check_lists(given: Mapping[Any, Any], names: list[str], **options: Any) -> None:
+    """Where a subject's runs are named in another order than the study's, a list could follow either."""
+    for subject, runs in given.items():
+        places = [names.index(str(name)) for name in runs] if isinstance(runs, Mapping) else []
+        for what, value in options.items() if places != sorted(places) else ():
+            if isinstance(value, Mapping) and what != "t_r":
+                value = {str(key): own for key, own in value.items()}.get(str(subject))
+            if is_several(value) and not isinstance(value, Mapping):
+                raise InputError(
+                    f"{what} is a list, and the runs of subject {str(subject)!r} are not in the study's order "
+                    f"({listing(names)}). Give {what} by run name."
+                )
+
+
+def _is_one(value: Any) -> bool:
+    return isinstance(value, Described | Columns | np.ndarray) or is_pair(value)
+
+
+def run_starts(start: Any, subjects: list[str], names: list[str]) -> list[list[int]]:
+    keyed = by_text("start", start, subjects, "subject") if isinstance(start, Mapping) else None
+    starts = []
+    for subject in subjects:
+        own = start if keyed is None else keyed.get(subject)
+        values = per_run("start", own, names) if is_several(own) else [own] * len(names)
+        for value in values:
+            check_count("start", value, None, least=0)
+        starts.append([int(value or 0) for value in values])
+    return starts
+
+
+def run_tables(what: str, tables: Any, subjects: list[str], names: list[str]) -> list[list[Any]]:
+    def checked(table: Any) -> Any:
+        if is_path(table):
+            return existing_file(table)
+        numeric = what == "confounds" and isinstance(table, Columns | np.ndarray | pd.Series)
+        if not (table is None or numeric or isinstance(table, pd.DataFrame)) or getattr(table, "ndim", 1) > 2:
+            raise InputError(f"{what} needs a file or a data frame for each run, not {type(table).__name__}.")
+        return table
+
+    arranged = []
+    for subject, own in zip(subjects, per_subject(what, tables, subjects), strict=True):
+        if own is None:
+            own = [None] * len(names)
+        runs = own if is_several(own) and not _is_one(own) else [own]
+        arranged.append(list(map(checked, per_run(f"{what} of subject {subject!r}", runs, names))))
+    return arranged
+
+
+def check_all_cleaned(confounds: Any, subjects: list[str], names: list[str], files: list[list[Any]]) -> None:
+    for subject, own, runs in zip(
+        subjects, per_subject("confounds", confounds, subjects), files, strict=True
+    ):
+        named = set(map(str, own)) if isinstance(own, Mapping) else names
+        if lacking := [
+            name for name, file in zip(names, runs, strict=True) if file is not None and name not in named
+        ]:
+            raise InputError(
+                f"confounds of subject {subject!r} lacks run {listing(lacking)}. Give None to leave a run as it is."
+            )

@@ -8,11 +8,10 @@ import xarray as xr
 from dhyper.core.blocks import fetch
 from dhyper.core.subjects import with_subject_axis
 from dhyper.errors import InputError, listing
+from dhyper.io.export import check_columns, image_format, labelled, one_subject
 from dhyper.io.formats import check_map, is_map, open_map
-from dhyper.io.like import voxels_of
-from dhyper.io.masks import check_kind
-from dhyper.io.places import check_columns, image_format, labelled, one_subject
-from dhyper.io.timeline import Timeline
+from dhyper.io.layout import Timeline
+from dhyper.io.voxels import check_kind, voxels_of
 from dhyper.store.schema import FIELDS, PADDING
 
 _SIZE = 2.0**24  # to which maps are scaled, so that a baseline in the model costs them no precision

@@ -12,8 +12,7 @@ from dhyper.core.quality import digest
 from dhyper.core.tasks import compute, lazy_array
 from dhyper.errors import InputError, check_count, check_positive
 from dhyper.io import writer
-from dhyper.io.layout import Layout
-from dhyper.io.timeline import Timeline
+from dhyper.io.layout import Layout, Timeline
 from dhyper.store import geometry
 from dhyper.store.location import StoreLike
 from dhyper.store.new_store import NewStore, check_space

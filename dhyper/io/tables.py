@@ -5,13 +5,12 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from dhyper.errors import InputError, listing
-from dhyper.io.options import as_text
 
 MISSING = "n/a"
 _NO_NUMBER = ("", MISSING, "nan", "na", "#n/a")
@@ -146,3 +145,12 @@ def to_text(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     table.writerow(header)
     table.writerows([as_text(cell) or MISSING for cell in row] for row in rows)
     return text.getvalue()
+
+
+def as_text(value: Any) -> str:
+    """A value as text, so that 1 and 1.0 are the same. What is missing is empty."""
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    return value.decode() if isinstance(value, bytes) else str(value)

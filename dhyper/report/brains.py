@@ -15,7 +15,7 @@ from dhyper.align.anatomy import read_meshes
 from dhyper.core.blocks import fetch
 from dhyper.core.neighbours import Mesh
 from dhyper.errors import InputError, check_positive, listing
-from dhyper.io.places import place
+from dhyper.io.export import place
 from dhyper.report.style import axes, label
 from dhyper.store.geometry import HEMISPHERES, structures
 

@@ -1,4 +1,4 @@
-"""Creating and opening a study's store."""
+"""Creating and opening the store of a study, and that of a transformed one."""
 
 import json
 from collections.abc import Mapping
@@ -8,8 +8,7 @@ import numpy as np
 import xarray as xr
 
 from dhyper.errors import StoreError, noted_warnings
-from dhyper.store.array import StoredArray, open_arrays
-from dhyper.store.columns import sorted_columns
+from dhyper.store.array import StoredArray, open_arrays, sorted_columns
 from dhyper.store.location import Location, StoreLike
 from dhyper.store.new_store import NewStore, codecs
 from dhyper.store.schema import (
@@ -30,6 +29,8 @@ CHUNKS_PER_SHARD = 4
 
 # Fields that grow with subjects times voxels or scans. Tasks write them, a subject each; they open lazily.
 PER_SUBJECT = ("has_voxel", "voxel_id", "voxel_mean", "voxel_std", "events", "confounds")
+
+SHARED_KIND = "shared"  # the kind of store that holds a transformed study, and the name of its values
 
 
 def block_width(n_times: int, n_voxels: int) -> int:
@@ -193,3 +194,38 @@ def saveable(dims: tuple[str, ...], values: Any, dtype: str) -> xr.Variable:
     if dtype == "bool":  # the attribute is xarray's own mark for booleans that are stored as integers
         return xr.Variable(dims, values, {"dtype": "bool"}, encoding | {"dtype": disk_dtype(dtype)})
     return xr.Variable(dims, values, encoding=encoding)
+
+
+def declare_shared(new_store: NewStore, shared: xr.DataArray) -> StoredArray:
+    """Declare the values of a (subject, time, feature) array, for tasks to fill a chunk each."""
+    chunks = (1, shared.shape[1], block_width(*shared.shape[1:]))
+    return new_store.array(SHARED_KIND, tuple(map(str, shared.dims)), shared.shape, "float32", chunks)
+
+
+def finish_shared(
+    new_store: NewStore, coordinates: Mapping[str, xr.Variable], made_by: Mapping[str, Any]
+) -> None:
+    """Write the coordinates and commit the store. `made_by` says how it was made, as JSON."""
+    for name, variable in coordinates.items():
+        new_store.put(name, tuple(map(str, variable.dims)), variable.values)
+    new_store.commit({"coordinates": " ".join(coordinates), "made_by": json.dumps(made_by)})
+
+
+def open_shared(store: StoreLike | Location) -> xr.DataArray:
+    """Open what `dhyper align` or `dhyper transform` wrote, as the lazy array that `transform` returns.
+
+    Unlike `xarray.open_zarr`, it refuses an unfinished store, and a lost chunk raises StoreError.
+    """
+    location = Location.of(store)
+    location.check(SHARED_KIND)
+    arrays = open_arrays(location)
+    if lacking := [name for name in (SHARED_KIND, "subject", "fitted") if name not in arrays]:
+        raise StoreError(f"{location} is not whole: it lacks {', '.join(lacking)}. Make it again.")
+    shared = arrays.pop(SHARED_KIND)
+    coordinates = {
+        name: saveable(array.dims, array[()].astype(object) if array.kind == "str" else array[()], array.kind)
+        for name, array in arrays.items()
+    }
+    made_by = (location.attributes() or {}).get("made_by", "{}")
+    values = {SHARED_KIND: saveable(shared.dims, shared.lazy(), shared.kind)}
+    return xr.Dataset(values, coordinates)[SHARED_KIND].assign_attrs(made_by=made_by)

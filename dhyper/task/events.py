@@ -9,7 +9,7 @@ import pandas as pd
 from dhyper.errors import InputError, listing
 from dhyper.io.events import read_events, trial_types
 from dhyper.io.events import stored_table as stored_table
-from dhyper.io.scan import existing_file, is_path
+from dhyper.io.formats.base import existing_file, is_path
 from dhyper.io.tables import MISSING, read_table
 
 RESPONSE_SECONDS = 32.0  # the length of nilearn's response functions

@@ -16,7 +16,7 @@ from dhyper.core.subjects import Subjects, as_subjects
 from dhyper.core.tasks import compute, share, tree
 from dhyper.errors import InputError, check_choice, check_positive, listing, warn
 from dhyper.guard.marks import mark_rows, seen_rows
-from dhyper.io.surfaces import STRUCTURES, structure_codes
+from dhyper.io.layout import STRUCTURES, structure_codes
 from dhyper.store import geometry
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model

@@ -14,7 +14,7 @@ from dhyper.core.subjects import BlockReader, Subjects, as_subjects
 from dhyper.core.tasks import compute, share
 from dhyper.errors import InputError, listing, warn
 from dhyper.io.formats import check_map, is_surface, open_map
-from dhyper.io.nifti import NiftiMap
+from dhyper.io.formats.nifti import NiftiMap
 from dhyper.store.geometry import describe
 from dhyper.store.schema import WHOLE_SCAN
 from dhyper.task.runs import by_scan

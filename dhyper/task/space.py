@@ -11,8 +11,8 @@ import xarray as xr
 from dhyper.core.blocks import fetch, fetch_rows
 from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError, listing, warn
-from dhyper.io.atlases import read_atlases
-from dhyper.io.nifti import NiftiMap, nearest
+from dhyper.io.formats.nifti import NiftiMap, nearest
+from dhyper.io.voxels import read_atlases
 from dhyper.store import geometry
 from dhyper.task.registration import MATRIX_DIMS, check_volume, check_volumes, open_volume
 from dhyper.task.resample import Placement

@@ -17,7 +17,7 @@ import dhyper
 from dhyper.store import study as study_module
 from dhyper.store.schema import FIELDS
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1" / "study.zarr"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1" / "study.zarr"
 X = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
 
 

@@ -7,15 +7,15 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
+from bids_files import Tree
 from image_files import AFFINE, SHAPE, save, series
 from surface_files import gifti
-from test_bids import Tree
 
 import dhyper
 from dhyper import DataWarning, InputError
 from dhyper.io.events import read_events
-from dhyper.io.regions import read_region_names
 from dhyper.io.tables import read_table
+from dhyper.io.voxels import read_region_names
 from dhyper.store.new_store import NewStore
 
 EVENTS = pd.DataFrame({"onset": [0], "duration": [1]})

@@ -5,31 +5,14 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from bids_files import BASES, MOVED, N, confounds
 from image_files import rows, save, series, zscore
 from nilearn.interfaces.fmriprep import load_confounds, load_confounds_strategy
 from nilearn.signal import clean
 
 import dhyper
 
-N = 80
-BASES = ["trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z", "csf", "white_matter", "global_signal"]
 OLD = ["X", "Y", "Z", "RotX", "RotY", "RotZ", "CSF", "WhiteMatter", "GlobalSignal"]
-MOVED, SPIKE = [20, 23, 60], 40
-
-
-def confounds(n=N, moved=MOVED):
-    """A table as fMRIPrep writes it."""
-    rng, frames = np.random.default_rng(0), np.arange(n)
-    table = pd.DataFrame(rng.normal(size=(n, 9)), columns=BASES)
-    table = table.join(table.diff().add_suffix("_derivative1"))
-    table = table.join((table**2).add_suffix("_power2"))
-    return table.assign(
-        framewise_displacement=np.where(frames, np.where(np.isin(frames, moved), 0.9, 0.1), np.nan),
-        std_dvars=np.where(frames, np.where(frames == SPIKE, 2, 1), np.nan),
-        cosine00=np.cos(np.pi * (frames + 0.5) / n),
-        non_steady_state_outlier00=(frames == 0).astype(int),
-        motion_outlier00=(frames == 5).astype(int),
-    )
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 
 from dhyper.errors import InputError
-from dhyper.io.bids_files import File, Tree, Trees
 from dhyper.io.confounds import read_columns
 from dhyper.io.formats import open_scan
-from dhyper.io.scan import Scan, existing_file
+from dhyper.io.formats.base import Scan, existing_file
+from dhyper.io.formats.bids import File, Tree, Trees
 from dhyper.io.tables import read_table
 
 _DISPLACEMENT = "framewise_displacement"

@@ -3,40 +3,10 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from image_files import SHAPE, rows, save, series, voxels_of, zscore
+from bids_files import Tree
+from image_files import SHAPE, save, voxels_of
 
 import dhyper
-
-
-class Tree:
-    def __init__(self, folder):
-        self.raw, self.store = folder / "raw [1]", folder / "study.zarr"
-        self.root = self.raw / "derivatives" / "fmriprep"
-        self.seeds = {}
-        self.write("task-film_bold.json", '{"RepetitionTime": 2}')
-
-    def path(self, name, root=None):
-        folders = [part for part in name.split("_") if part.startswith(("sub-", "ses-"))]
-        path = (root or self.root).joinpath(*folders, "func" if folders else "", name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
-
-    def write(self, name, text, root=None):
-        self.path(name, root).write_text(text)
-
-    def add(self, *stems, t_r=2):
-        for stem in stems:
-            self.seeds[stem] = len(self.seeds)
-            save(self.path(f"{stem}_bold.nii.gz"), series(self.seeds[stem]), t_r=t_r)
-
-    def ingest(self, **options):
-        return dhyper.from_bids(self.root, self.store, **{"task": "film", "overwrite": True} | options)
-
-    def check(self, study, expected):
-        """Each subject holds these runs' values, in this order."""
-        for bold, stems in zip(study.bold.values, expected, strict=True):
-            runs = [zscore(rows(series(self.seeds[s]))) if s else np.full((12, 60), np.nan) for s in stems]
-            np.testing.assert_allclose(bold, np.vstack(runs), atol=1e-5)
 
 
 @pytest.fixture

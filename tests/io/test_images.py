@@ -7,7 +7,7 @@ from image_files import AFFINE, SHAPE, rows, save, series, voxels_of, zscore
 
 import dhyper
 from dhyper.core.quality import row_ids
-from dhyper.io import spool
+from dhyper.io import scratch
 from dhyper.store import study as study_module
 
 
@@ -18,13 +18,13 @@ def store(tmp_path):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(spool, "BATCH_BYTES", 5 * 4 * 60)
+    monkeypatch.setattr(scratch, "BATCH_BYTES", 5 * 4 * 60)
 
 
 def test_values_across_batches_chunks_and_shards(tmp_path, store, monkeypatch):
     monkeypatch.setattr(study_module, "CHUNK_BYTES", 1)
     monkeypatch.setattr(study_module, "CHUNKS_PER_SHARD", 2)
-    monkeypatch.setattr(spool, "BATCH_BYTES", 5 * 4 * 1287)
+    monkeypatch.setattr(scratch, "BATCH_BYTES", 5 * 4 * 1287)
     a1, a2, b2 = (series(seed, n, (9, 11, 13)) for seed, n in enumerate([12, 17, 16]))
     files = [save(tmp_path / f"{n}.nii.gz", values) for n, values in enumerate([a1, a2, b2])]
     images = {"a": files[:2], "b": [None, files[2]]}

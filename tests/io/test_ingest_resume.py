@@ -8,7 +8,7 @@ from dask import config
 from image_files import AFFINE, SHAPE, save, series
 
 import dhyper
-from dhyper.io import ingest, spool, writer
+from dhyper.io import ingest, scratch, writer
 
 
 class Killed(BaseException):
@@ -33,7 +33,7 @@ def images(tmp_path):
 def calls(monkeypatch):
     """The scans read and the subjects written. The job stops at the write whose number is `stop`."""
     seen = {"read": [], "written": [], "stop": None}
-    copy, write = spool._copy, writer._write_fields
+    copy, write = scratch._copy, writer._write_fields
 
     def reading(subject, scan, *rest):
         seen["read"].append(scan.source)
@@ -46,7 +46,7 @@ def calls(monkeypatch):
         seen["written"].append(index)
         return write(arrays, index, *rest)
 
-    monkeypatch.setattr(spool, "_copy", reading)
+    monkeypatch.setattr(scratch, "_copy", reading)
     monkeypatch.setattr(writer, "_write_fields", writing)
     return seen
 
@@ -79,7 +79,7 @@ def test_nothing_is_done_twice(calls, images, tmp_path, elsewhere):
 
 
 @pytest.mark.parametrize("change", ["file", "mask", "confounds", "standardize", "order"])
-def test_a_draft_of_other_input_is_not_reused(calls, images, tmp_path, change):
+def test_an_unfinished_study_of_other_input_is_not_reused(calls, images, tmp_path, change):
     mask = np.arange(60, dtype=np.uint8).reshape(SHAPE)
     options = {
         "mask": save(tmp_path / "mask.nii", mask),
@@ -118,7 +118,7 @@ def test_every_task_may_be_repeated_or_cut_short(images, tmp_path, monkeypatch):
         result = function(*args)
         with monkeypatch.context() as patch:
             patch.setattr(ingest.checkpoints, "load", lambda _: None)
-            for module, name in [(spool, "moments"), (writer, "_clean")]:
+            for module, name in [(scratch, "moments"), (writer, "_clean")]:
                 patch.setattr(module, name, lambda *_: (_ for _ in ()).throw(Killed()))
             with pytest.raises(Killed):
                 function(*args)

@@ -17,12 +17,20 @@ from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 from nibabel.spatialimages import HeaderDataError
 
 from dhyper.errors import InputError
-from dhyper.io.options import LONGEST_T_R
-from dhyper.io.scan import Map, OnGrid, Scan, as_float32, damaged, overlong, reading
+from dhyper.io.formats.base import (
+    LONGEST_T_R,
+    Map,
+    OnGrid,
+    Scan,
+    as_float32,
+    damaged,
+    nearest,
+    overlong,
+    reading,
+)
 from dhyper.store import geometry
 
 _SECONDS = {8: 1.0, 16: 1e-3, 24: 1e-6}  # by the time bits of `xyzt_units`
-_POINTS = 2**18  # placed at a time
 
 
 @dataclass(frozen=True)
@@ -80,19 +88,6 @@ class NiftiMap(Map):
 
     def sample(self, values: np.ndarray, scan: OnGrid, voxel_id: np.ndarray) -> np.ndarray:
         return nearest(values, self.affine, json.loads(scan.geometry), voxel_id)
-
-
-def nearest(values: np.ndarray, affine: Any, grid: dict[str, Any], cells: np.ndarray) -> np.ndarray:
-    """A volume's values at these cells of another grid, and 0 outside it."""
-    to_map = np.linalg.solve(affine, grid["affine"])
-    sampled = np.zeros(len(cells), values.dtype)
-    for start in range(0, len(cells), _POINTS):
-        part = slice(start, start + _POINTS)
-        points = np.column_stack(np.unravel_index(cells[part], grid["shape"]))
-        closest = np.floor(apply_affine(to_map, points) + 0.501).astype(int)
-        inside = ((closest >= 0) & (closest < values.shape)).all(axis=1)
-        sampled[part][inside] = values[*closest[inside].T]
-    return sampled
 
 
 def is_image(value: Any) -> bool:

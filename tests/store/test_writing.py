@@ -15,9 +15,9 @@ from killing import all_there, plant, states_when_killed
 
 import dhyper
 from dhyper.io import writer
-from dhyper.store import lock
+from dhyper.store import staging
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1" / "study.zarr"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1" / "study.zarr"
 X = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
 
 
@@ -149,15 +149,15 @@ def test_another_process_holds_a_store_until_it_dies(tmp_path):
 
 
 def test_a_writer_on_another_machine_counts_while_it_shows_life(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(staging, "_BEAT_SECONDS", 0.02)
     store = f"memory://{tmp_path.name}/study"
-    other = lock.ObjectLock(lock.Location(f"{store}/unfinished.dhyper"))
+    other = staging.ObjectLock(staging.Location(f"{store}/unfinished.dhyper"))
     assert other.acquire()
     other._alive.release()  # which only its own machine would see
     with pytest.raises(dhyper.StoreError, match="Another job is writing"):
         write(store)
     other._stop.set()
-    monkeypatch.setattr(lock, "_SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(staging, "_SILENCE_SECONDS", 0.1)
     write(store)
     assert not other.is_held()
 

@@ -7,7 +7,7 @@ from image_files import AFFINE, SHAPE, save, series
 from surface_files import cortex, dlabel, dtseries, gifti, subcortex
 
 import dhyper
-from dhyper.io import cifti
+from dhyper.io.formats import cifti
 
 # The medial wall is left out, and the subcortex is not in the order of its voxel ids.
 BRAIN = (

@@ -10,8 +10,7 @@ import numpy as np
 from nibabel.cifti2 import BrainModelAxis, LabelAxis, SeriesAxis
 
 from dhyper.errors import InputError, listing
-from dhyper.io.scan import as_float32, damaged, overlong, reading
-from dhyper.io.surfaces import SurfaceMap, SurfaceScan, choose_map
+from dhyper.io.formats.base import SurfaceMap, SurfaceScan, as_float32, choose_map, damaged, overlong, reading
 from dhyper.store import geometry
 
 _BATCH_BYTES = 48 * 2**20

@@ -16,7 +16,7 @@ from dhyper.core.quality import Moments, moments, row_ids
 from dhyper.core.survey import stray_error
 from dhyper.errors import StoreError
 from dhyper.io import checkpoints
-from dhyper.io.scan import Scan
+from dhyper.io.formats.base import Scan
 from dhyper.store.location import Location
 from dhyper.store.schema import PADDING
 

@@ -10,10 +10,10 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
+from bids_files import Tree
 from image_files import rows, save, series
 from nibabel.cifti2 import SeriesAxis
 from surface_files import cortex, dtseries, gifti
-from test_bids import Tree
 
 import dhyper
 from dhyper import DataWarning, InputError

@@ -5,8 +5,8 @@ from typing import Any
 import nibabel as nib
 
 from dhyper.errors import InputError
-from dhyper.io import cifti, gifti, nifti
-from dhyper.io.scan import Map, Scan, existing_file, is_path, reading
+from dhyper.io.formats import cifti, gifti, nifti
+from dhyper.io.formats.base import Map, Scan, existing_file, is_path, reading
 
 
 def open_scan(source: Any, what: str) -> Scan:

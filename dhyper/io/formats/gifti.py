@@ -15,9 +15,16 @@ from nibabel.gifti.parse_gifti_fast import read_data_block
 from nibabel.nifti1 import intent_codes
 
 from dhyper.errors import InputError
-from dhyper.io.options import LONGEST_T_R
-from dhyper.io.scan import as_float32, damaged, is_path, reading
-from dhyper.io.surfaces import SurfaceMap, SurfaceScan, choose_map
+from dhyper.io.formats.base import (
+    LONGEST_T_R,
+    SurfaceMap,
+    SurfaceScan,
+    as_float32,
+    choose_map,
+    damaged,
+    is_path,
+    reading,
+)
 from dhyper.store import geometry
 from dhyper.store.geometry import HEMISPHERES
 

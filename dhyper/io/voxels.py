@@ -1,0 +1,290 @@
+"""Choosing each subject's voxels and their regions: by masks and an atlas, or as in an earlier study."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dhyper.core.blocks import Stream, fetch, fetch_rows, streams
+from dhyper.errors import InputError, listing
+from dhyper.io.formats import check_map, is_surface, open_map
+from dhyper.io.formats.base import Map, OnGrid, Scan, SurfaceMap, existing_file, is_path
+from dhyper.io.layout import STRUCTURES, region_ids, structure_codes
+from dhyper.io.tables import read_table
+from dhyper.store.geometry import describe, same_grid, structures
+from dhyper.store.location import Location
+from dhyper.store.study import open_study
+
+_PROBED_FRAMES = 16
+_ROUND_OFF = 1e-6  # of a mask's largest value; resampling leaves such values where it means 0
+
+_NEEDED = ("subject", "geometry", "voxel_id", "voxel_region")
+
+
+@dataclass(frozen=True)
+class Atlas:
+    source: Any
+    choice: Any = None
+    shared: tuple[int, ...] = ()  # the labels that both hemispheres use
+    offset: int = 0  # added to those on the right
+
+    def open(self) -> tuple[Map, np.ndarray]:
+        """The map, and its region ids."""
+        image = open_map(self.source, "atlas", self.choice)
+        if not isinstance(image, SurfaceMap):
+            return image, region_ids(image.values, image.name)
+        ids = region_ids(np.where(image.values == -1, 0, image.values), image.name)  # FreeSurfer's "no label"
+        ids[image.on_side("RIGHT") & np.isin(ids, self.shared)] += self.offset
+        return image, ids
+
+
+def read_atlases(sources: list[Any], choice: Any, region_names: Any) -> tuple[list[Atlas], dict[int, str]]:
+    """Each subject's atlas, and the regions' names by id."""
+    by_identity = {id(source): Atlas(check_map(source, "atlas"), choice) for source in sources}
+    atlases = list(by_identity.values())
+    names = None if region_names is None else read_region_names(region_names)
+    if all(is_surface(atlas.source) for atlas in atlases):
+        shared, offset, names = _part_hemispheres(atlases, names)
+        by_identity = {key: replace(each, shared=shared, offset=offset) for key, each in by_identity.items()}
+    elif choice is not None:
+        raise InputError("atlas_map chooses among the maps of a CIFTI or GIFTI atlas, and this one is NIfTI.")
+    elif names is None:
+        names = {}
+        for table in dict.fromkeys(filter(None, (names_beside(atlas.source) for atlas in atlases))):
+            merge_names(names, read_region_names(table).items(), table)
+    return [by_identity[id(source)] for source in sources], names
+
+
+def merge_names(names: dict[int, str], more: Iterable[tuple[int, str]], source: str) -> None:
+    for region, name in more:
+        if names.setdefault(region, name) != name:
+            raise InputError(
+                f"{source} calls region {region} {name!r}, and another subject's atlas {names[region]!r}. "
+                "An id must mean the same region in all atlases."
+            )
+
+
+def _part_hemispheres(
+    atlases: list[Atlas], given: dict[int, str] | None
+) -> tuple[tuple[int, ...], int, dict[int, str]]:
+    """The labels that both hemispheres use in anyone's atlas, what to add on the right, and all names."""
+    left, right, middle = (dict[int, str]() for _ in range(3))
+    largest = 0
+    for atlas in atlases:
+        image, ids = atlas.open()
+        assert isinstance(image, SurfaceMap)
+        on_left, on_right = image.on_side("LEFT"), image.on_side("RIGHT")
+        sides = (left, on_left, 0), (right, on_right, 1), (middle, ~on_left & ~on_right, 0)
+        for names, rows, side in sides:
+            table = image.labels[side] if given is None else given
+            used = np.setdiff1d(ids[rows], [0]).tolist()
+            merge_names(names, [(region, table.get(region, "")) for region in used], image.name)
+        largest = max(largest, int(ids.max()), *image.labels[0], *image.labels[1])
+    shared, offset = sorted(left.keys() & right.keys()), 10 ** len(str(largest))
+    if shared and offset + largest >= 2**31:
+        raise InputError(f"Both hemispheres use labels as large as {largest}. Number the labels from 1.")
+    names = middle | right | left
+    if not any(names.values()):
+        names = {region: str(region) for region in names}
+    for region in shared:
+        pair = [side[region] or str(region) for side in (left, right)]
+        names[region], names[region + offset] = (
+            pair if pair[0] != pair[1] else (f"{pair[0]}_L", f"{pair[0]}_R")
+        )
+    return tuple(shared), offset if shared else 0, {region: name for region, name in names.items() if name}
+
+
+def names_beside(atlas: Any) -> str | None:
+    """The table that lies beside an atlas's file, named as BIDS or MRIcron name it."""
+    if not is_path(atlas):
+        return None
+    stem = re.sub(r"\.nii(\.gz)?$", "", str(atlas))
+    return next((path for path in (f"{stem}.tsv", f"{stem}.nii.txt") if Path(path).exists()), None)
+
+
+def read_region_names(source: Any) -> dict[int, str]:
+    """{id: name}, from such a mapping or from a table."""
+    if isinstance(source, Mapping):
+        source = pd.DataFrame({"index": list(source), "name": list(source.values())})
+    if not is_path(source) and not isinstance(source, pd.DataFrame):
+        raise InputError(
+            f"region_names must be {{id: name}} or a table of both, not {type(source).__name__}: "
+            "an atlas's ids may have gaps."
+        )
+    table = read_table(existing_file(source) if is_path(source) else source, "region_names")
+    if table.header[:2] == ["0", "1"]:
+        id_column, name_column = 0, 1
+        # Without a header or quotes, spaces cannot tell a name's second word from the next column.
+        uses = Counter(row[1] for row in table.rows)
+        is_cut = [
+            any(row[2:]) if uses[row[1]] > 1 else bool(re.search(r"[^\d\s.]", "".join(row[2:])))
+            for row in table.rows
+        ]
+        if any(is_cut):
+            raise InputError(
+                f"{table.name} has more than an id and a name in {table.places[is_cut.index(True)]}. "
+                "Save it with tabs, under the header index, name."
+            )
+    else:
+        id_column, name_column = table.require("index", "id"), table.require("name", "label")
+        if any(row[id_column] != row[table.require("id", "index")] for row in table.rows):
+            raise InputError(f"{table.name} has both an index and an id. Keep the one that the atlas holds.")
+    names: dict[int, str] = {}
+    for number, row, place in zip(table.numbers(id_column), table.rows, table.places, strict=True):
+        if not number.is_integer():
+            raise InputError(f"{table.name} has the id {row[id_column]!r} in {place}. Ids are whole numbers.")
+        if names.setdefault(int(number), row[name_column]) != row[name_column]:
+            raise InputError(f"{table.name} gives region {int(number)} a second name in {place}. Keep one.")
+    if not any(names.values()):
+        raise InputError(f"{table.name} names no region. Fill it in, or leave it out.")
+    return {region: name for region, name in names.items() if name}
+
+
+class Voxels(NamedTuple):
+    ids: np.ndarray
+    region: np.ndarray
+    atlas_regions: list[int]  # also those that no voxel fell in
+    notes: list[str]
+
+
+def choose_voxels(subject: str, scans: Sequence[Scan], masks: Sequence[Any], atlas: Atlas | None) -> Voxels:
+    """The voxels inside all `masks` or, without any, those where every scan has data."""
+    scan, notes = scans[0], list[str]()
+    ids = scan.cells()
+    for other in scans[1:]:
+        if structures(other.geometry):
+            ids = ids[other.positions(ids) >= 0]
+    for number, source in enumerate(masks):
+        mask = open_map(source, "mask")
+        check_kind(mask, scan)
+        notes += mask.notes
+        size = np.abs(np.where(np.isfinite(mask.values), mask.values, 0), dtype=np.float32)
+        ids = ids[mask.sample(size > _ROUND_OFF * size.max(), scan, ids)]
+        if not ids.size:
+            raise _misses(mask, "the other masks" if number else "the image", subject, scan)
+    if not masks:
+        for each in scans:
+            ids = ids[_has_data(each)[each.positions(ids)]]
+        if not ids.size:
+            raise InputError(
+                f"Subject {subject!r} has no voxel with data in every run: they are all 0 or NaN. "
+                "Leave the subject out, or mark an empty run as missing."
+            )
+    if atlas is None:
+        return Voxels(ids, np.zeros_like(ids), [], notes)
+    labels, values = atlas.open()
+    check_kind(labels, scan)
+    region = labels.sample(values, scan, ids)
+    if not region.any():
+        raise _misses(labels, "the voxels", subject, scan)
+    return Voxels(ids, region, np.unique(values[values > 0]).tolist(), [*notes, *labels.notes])
+
+
+def _has_data(scan: Scan) -> np.ndarray:
+    """The cells that hold a number other than 0 in any of the first frames that are not blank.
+
+    Where every frame has one value in all its cells, as in a simple simulation, none counts as blank.
+    """
+    frames = (frame for frame in scan.frames() if frame.size == 1 or (frame != frame[0]).any())
+    cells = (np.isfinite(frame) & (frame != 0) for frame in frames)
+    found = np.zeros(scan.n_cells, bool)
+    for filled in itertools.islice(filter(np.any, cells), _PROBED_FRAMES):
+        found |= filled
+    if not found.any():
+        found[:] = any(np.isfinite(frame[0]) and frame[0] != 0 for frame in scan.frames())
+    return found
+
+
+def check_kind(image: Map, scan: OnGrid) -> None:
+    if isinstance(image, SurfaceMap) != (on_mesh := bool(structures(scan.geometry))):
+        needed = "CIFTI or GIFTI" if on_mesh else "NIfTI"
+        raise InputError(
+            f"{image.name} does not fit {scan.source}, on {describe(scan.geometry)}. Give {needed}."
+        )
+
+
+def _misses(image: Map, target: str, subject: str, scan: Scan) -> InputError:
+    return InputError(
+        f"{image.name} is empty, or misses {target} of subject {subject!r} ({describe(scan.geometry)}). "
+        "Give one in the same space as the data."
+    )
+
+
+class Pattern(NamedTuple):
+    """What `like` fixes. The lists follow the new study's subjects."""
+
+    geometry: list[str]
+    voxel_id: list[Stream]
+    coordinates: dict[str, np.ndarray]
+
+
+def voxels_of(given: Any, what: str) -> xr.Dataset | xr.DataArray:
+    """The coordinates over voxels of a study or a fitted model, or of the store of either."""
+    if is_path(given) and Location.of(given).kind() == "model":
+        raise InputError(f"{given} holds a model. Give it to {what} opened: dhyper.load_model(store).")
+    voxels = open_study(given) if is_path(given) else given
+    if not isinstance(voxels, xr.Dataset | xr.DataArray):
+        voxels = getattr(voxels, "_voxels", None)
+    if voxels is None or not all(name in voxels.coords for name in _NEEDED):
+        raise InputError(
+            f"{what} must be a study or a fitted model, and this {type(given).__name__} is neither."
+        )
+    return voxels
+
+
+def read_like(like: Any, subjects: Sequence[str], grids: Sequence[str]) -> Pattern:
+    voxels = voxels_of(like, "like")
+    known = [str(subject) for subject in np.atleast_1d(voxels["subject"].values)]
+    geometries = [str(grid) for grid in np.atleast_1d(voxels["geometry"].values)]
+    voxel_id = voxels["voxel_id"].transpose(..., "voxel").data.reshape(len(known), -1)
+    if (new := [subject for subject in subjects if subject not in known]) and not _alike(
+        geometries, voxel_id
+    ):
+        raise InputError(
+            f"like has no subject {listing(new)}, and its own subjects differ in their voxels. "
+            "Leave the new subjects out, or ingest them with a mask."
+        )
+    rows = [known.index(subject) if subject in known else 0 for subject in subjects]
+    for subject, row, grid in zip(subjects, rows, grids, strict=True):
+        if not same_grid(grid, geometries[row]):
+            raise InputError(
+                f"Subject {subject!r} is on {describe(grid)}, and in like on {describe(geometries[row])}. "
+                "Resample the images to that grid."
+            )
+    of_voxel = fetch(voxels["voxel_region"].data)
+    regions = np.setdiff1d(of_voxel, [0])
+    table = voxels["region_name"].to_series() if "region" in voxels.dims else {}
+    names = np.array([table.get(region, str(region)) for region in regions], object)
+    coordinates = {"voxel_region": of_voxel, "region": regions, "region_name": names}
+    if structures(geometries[0]):
+        coordinates["structure"] = _structure(geometries, voxel_id)
+    by_row = streams(voxel_id)
+    return Pattern(
+        [geometries[row] for row in rows],
+        [by_row[row] for row in rows],
+        coordinates,
+    )
+
+
+def _structure(geometries: list[str], voxel_id: Any) -> np.ndarray:
+    """Each column's structure. It is empty where subjects who joined a model later have another there."""
+    common, mixed = np.zeros(voxel_id.shape[1], int), np.zeros(voxel_id.shape[1], bool)
+    for codes in map(structure_codes, geometries, fetch_rows(voxel_id)):
+        mixed |= (codes != common) & (codes != 0) & (common != 0)
+        common = np.maximum(common, codes)
+    return STRUCTURES[np.where(mixed, 0, common)]
+
+
+def _alike(geometries: list[str], voxel_id: Any) -> bool:
+    rows = fetch_rows(voxel_id)
+    first = next(rows)
+    return all(same_grid(grid, geometries[0]) for grid in geometries) and all(
+        np.array_equal(row, first) for row in rows
+    )
