@@ -13,8 +13,8 @@ from dhyper.core.apply import find_subjects, to_shared, to_voxels
 from dhyper.core.registry import Registered
 from dhyper.core.subjects import Subjects, as_subjects, with_subject_axis
 from dhyper.errors import InputError
-from dhyper.guard.column_order import check_column_order
 from dhyper.guard.marks import Marks, mark_rows
+from dhyper.guard.mismatch import check_column_order
 from dhyper.guard.outputs import noting_marks
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, joined, read_model, write_model

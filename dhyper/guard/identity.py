@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+import dask.array as da
 import numpy as np
 import xarray as xr
+from dask import delayed
 
-from dhyper.core.blocks import fetch
 from dhyper.core.quality import NO_ROW_ID
 from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import compute, share
 from dhyper.store.schema import NO_SCAN, POOLED_SCANS, WHOLE_SCAN
 
+STEP = "Checking for leaks"
 GAP_SECONDS = 10  # the least time between a fitted frame and a scored one
 
 
@@ -50,7 +53,7 @@ def was_seen(subjects: Subjects, parts: Sequence[xr.Dataset]) -> np.ndarray:
         pooled = subjects.coords[POOLED_SCANS].values
         ids_in = {text: set(map(int, text.split())) for text in set(pooled.ravel())}
         wanted = np.array(list(set().union(*ids_in.values())), np.int64)
-        used = {each for own in (scans[known], *_fingerprints(parts)) for each in own[np.isin(own, wanted)]}
+        used = _among(scans[known], wanted) | _fitted_fingerprints(parts, wanted)
         seen |= np.isin(pooled, np.array([text for text, own in ids_in.items() if own & used], object))
     return (seen | carried(subjects, "fitted")) & subjects.has_time
 
@@ -85,8 +88,19 @@ def _seen(parts: Sequence[xr.Dataset], name: str) -> np.ndarray:
     return np.concatenate([part[f"seen_{name}"].values.ravel() for part in parts])
 
 
-def _fingerprints(parts: Sequence[xr.Dataset]) -> list[np.ndarray]:
-    return [fetch(part["sample_fingerprints"].data) for part in parts if "sample_fingerprints" in part]
+def _fitted_fingerprints(parts: Sequence[xr.Dataset], wanted: np.ndarray) -> set[int]:
+    """Those of `wanted` that a model has. A stored model's are searched by tasks, a chunk at a time."""
+    arrays = [part["sample_fingerprints"].data for part in parts if "sample_fingerprints" in part]
+    found = [_among(own, wanted) for array in arrays if not isinstance(array, da.Array) for own in array]
+    chunks = [own for array in arrays if isinstance(array, da.Array) for own in array.to_delayed().flat]
+    if chunks:
+        shared = share(wanted)
+        found += compute([delayed(_among)(chunk, shared) for chunk in chunks], STEP)
+    return set().union(*found)
+
+
+def _among(values: np.ndarray, wanted: np.ndarray) -> set[int]:
+    return set(values[np.isin(values, wanted)].tolist())
 
 
 def _seconds_per_frame(subjects: Subjects) -> np.ndarray:

@@ -1,27 +1,36 @@
 """The guard's two steps: a fit remembers its rows, and a transform marks them in other data."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 from dask import delayed
 
-from dhyper.core.apply import Fitted, find_subjects
-from dhyper.core.blocks import fetch
+from dhyper.core.blocks import fetch, streams
 from dhyper.core.subjects import Subjects
 from dhyper.core.tasks import compute, share
+from dhyper.errors import LeakError
 from dhyper.guard import mismatch
-from dhyper.guard.content import DIMS, Content, Moments, describe, prepare, recognise
-from dhyper.guard.duplicates import check_distinct_contents, check_distinct_scans
-from dhyper.guard.identity import carried, near_in_time, scans_of, seen_ids, was_seen
-from dhyper.guard.sample import add_samples
+from dhyper.guard.content import FINGERPRINTED, Moments, read_new_rows, recognise, summarise_sample
+from dhyper.guard.duplicates import check_distinct_samples, check_distinct_scans
+from dhyper.guard.fingerprints import NONE, fingerprints
+from dhyper.guard.identity import STEP, carried, near_in_time, scans_of, seen_ids, was_seen
+from dhyper.guard.sample import SampleReader, sample_readers
 from dhyper.store.schema import NO_SCAN, WHOLE_SCAN
 
-CONTENT_ARRAYS = ("data_set", *(f"sample_{name}" for name in Content._fields))  # format 1 has none
+# A model holds each field of a subject's SampleSummary, and of its Moments, as the array `sample_<field>`.
+_DIMS = dict.fromkeys(Moments._fields, ("sampled",)) | {
+    "gap": (),
+    "fingerprints": ("sampled_time", "fingerprinted"),
+    "axes": ("sampled", "sampled_axis"),
+    "signs": ("sampled_time", "sampled_byte"),
+}
+CONTENT_ARRAYS = ("data_set", *(f"sample_{name}" for name in _DIMS))  # format 1 has none
 
 _TOGETHER = 8  # subjects whose similarities are pooled, and whose mean images are compared
-_STEP = "Checking for leaks"
+_PER_VOXEL = 4  # fingerprints that stand for a scan. The smallest are taken, which lie at random times
+_LEAST_ROWS = 10  # that must remain, once those near a fitted row are left out
 
 
 class Marks(NamedTuple):
@@ -36,21 +45,18 @@ class Marks(NamedTuple):
 
 def seen_rows(subjects: Subjects) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
     """The arrays by which a model knows its fit's rows and people again. Refuses one person under two ids."""
+    arrays = seen_ids(subjects)
     if not subjects.guarded:
-        return seen_ids(subjects)
+        return arrays
     check_distinct_scans(subjects)
     run, frames = share(subjects.coords["run"].values), subjects.coords["frame"].values
-    tasks = [
-        delayed(describe)(sample, run, share(frame))
-        for sample, frame in zip(add_samples(subjects), frames, strict=True)
-    ]
-    contents = compute(tasks, _STEP)
-    check_distinct_contents(subjects.ids, contents)
-    arrays = {
-        f"sample_{name}": (("subject", *DIMS[name]), np.array(values))
-        for name, values in zip(Content._fields, zip(*contents, strict=True), strict=True)
-    }
-    return seen_ids(subjects) | arrays | {"data_set": (("subject",), np.array(_data_sets(subjects), object))}
+    readers = zip(sample_readers(subjects), frames, strict=True)
+    summaries = compute([delayed(summarise_sample)(reader, run, frame) for reader, frame in readers], STEP)
+    check_distinct_samples(subjects.ids, summaries)
+    fields = [each._asdict() | each.moments._asdict() for each in summaries]
+    for name, dims in _DIMS.items():
+        arrays[f"sample_{name}"] = ("subject", *dims), np.array([own[name] for own in fields])
+    return arrays | {"data_set": (("subject",), _data_sets(subjects))}
 
 
 def mark_rows(
@@ -62,9 +68,9 @@ def mark_rows(
     """
     fitted, similar = was_seen(subjects, parts), np.zeros_like(subjects.has_time)
     for part in parts:
-        if subjects.guarded and "sample_gap" in part and (indices := _in_part(subjects, part)):
-            same, similar[indices], compared = _by_content(subjects, indices, part)
-            fitted[indices] |= same
+        if subjects.guarded and "sample_gap" in part and (places := _places_in(part, subjects)):
+            same, similar[list(places)], compared = _by_content(subjects, part, places)
+            fitted[list(places)] |= same
             if check_scale:
                 mismatch.check_scale(compared)
             if check_people:
@@ -78,6 +84,38 @@ def mark_rows(
     return Marks(fitted, (near | similar | carried(subjects, "near_fitted")) & subjects.has_time & ~fitted)
 
 
+def leave_out_near(rows: np.ndarray, near_fitted: np.ndarray, whose: str = "these") -> np.ndarray:
+    """A mask of rows to score, less those that share noise with a fitted row. Refuses if too few would remain."""
+    before, after = rows.sum(), (rows & ~near_fitted).sum()
+    if after < max(min(_LEAST_ROWS, before / 2), before / 5):
+        raise LeakError(
+            f"{before - after} of {whose} {before} rows share their noise with a row that the model was fitted "
+            "on: they are close to one in time, or are one that was filtered anew. On such rows even noise "
+            "scores well, and too few others remain. Hold out whole runs or long stretches, not single frames; "
+            "or pass allow_fitted=True."
+        )
+    return rows & ~near_fitted
+
+
+def scan_fingerprints(subjects: Subjects) -> list[dict[int, list[int]]]:
+    """For each subject, a few fingerprints by scan id. A model that was fitted on the scan has them too.
+
+    Betas, and other rows that are made from a whole scan, are known by these.
+    """
+    if not subjects.guarded or "fitted" in subjects.coords:  # what a model has transformed has marks instead
+        return [{} for _ in subjects.ids]
+    readers = zip(sample_readers(subjects), subjects.coords["scan_id"].values, strict=True)
+    return compute([delayed(_by_scan)(reader, scan) for reader, scan in readers], STEP)
+
+
+def _by_scan(reader: SampleReader, scan: np.ndarray) -> dict[int, list[int]]:
+    values, found = reader.load().values[:, :FINGERPRINTED], {}
+    for each in np.unique(scan).tolist():
+        columns = fingerprints(values[scan == each]).T
+        found[each] = [n for own in columns for n in np.sort(own[own != NONE])[:_PER_VOXEL].tolist()]
+    return found
+
+
 def _interleaved(subjects: Subjects, similar: np.ndarray) -> np.ndarray:
     """All rows of the runs that resemble fitted rows all over. The others there only just escaped notice."""
     run, found = subjects.coords["run"].values, np.zeros_like(similar)
@@ -87,69 +125,62 @@ def _interleaved(subjects: Subjects, similar: np.ndarray) -> np.ndarray:
     return found
 
 
-def _data_sets(subjects: Subjects) -> list[str]:
-    return (
-        list(subjects.coords["data_set"].values)
-        if "data_set" in subjects.coords
-        else [""] * len(subjects.ids)
-    )
+def _data_sets(subjects: Subjects) -> np.ndarray:
+    return np.array(subjects.coords.get("data_set", [""] * len(subjects.ids)), object)
 
 
-def _in_part(subjects: Subjects, part: xr.Dataset) -> list[int]:
-    known = set(map(str, part["subject"].values))
-    return [index for index, subject in enumerate(subjects.ids) if subject in known]
+def _places_in(part: xr.Dataset, subjects: Subjects) -> dict[int, int]:
+    """From each subject's position in the data to its position in this part of a model, if it has one."""
+    known = {str(subject): place for place, subject in enumerate(part["subject"].values)}
+    return {index: known[subject] for index, subject in enumerate(subjects.ids) if subject in known}
 
 
 def _by_content(
-    subjects: Subjects, indices: list[int], part: xr.Dataset
-) -> tuple[np.ndarray, np.ndarray, list[mismatch.Comparison]]:
-    """For these subjects, who are in this part: the fitted rows, the rows that resemble one, and both sides."""
-    # The fields over rows and axes are large and may be in a store, so only the tasks read those.
-    large = [name for name in Content._fields if len(DIMS[name]) == 2]
-    fields = [
-        [None] * part.sizes["subject"] if name in large else fetch(part[f"sample_{name}"].data)
-        for name in Content._fields
-    ]
-    contents, fitted = (
-        list(map(Content, *fields)),
-        find_subjects([part], [subjects.ids[i] for i in indices]),
-    )
+    subjects: Subjects, part: xr.Dataset, places: dict[int, int]
+) -> tuple[np.ndarray, np.ndarray, list[mismatch.FittedAndGiven]]:
+    """For the subjects in one part of a model: the fitted rows, the rows that resemble one, and the moments."""
+    fitted = list(map(Moments, *(fetch(part[f"sample_{name}"].data) for name in Moments._fields)))
+    # These are large and may be in a store, so only the tasks read them.
+    stored = [streams(part[f"sample_{name}"].data) for name in ("fingerprints", "axes", "signs")]
+    readers = sample_readers(subjects, {index: fitted[place].voxel_id for index, place in places.items()})
     run = share(subjects.coords["run"].values)
-    wanted = {index: contents[own.position].voxel_id for index, own in zip(indices, fitted, strict=True)}
-    prepared = []
-    for own, sample in zip(fitted, add_samples(subjects, wanted), strict=True):
-        arrays = [own.whole(f"sample_{name}") for name in large]
-        content = delayed(_filled)(share(contents[own.position]), large, arrays)
-        prepared.append(delayed(prepare)(sample, content, run))
-    groups = np.array_split(np.arange(len(prepared)), -(-len(prepared) // _TOGETHER))
-    tasks = [delayed(recognise)([prepared[number] for number in group]) for group in groups]
-    same, similar, given = zip(*(each for group in compute(tasks, _STEP) for each in group), strict=True)
-    compared = [_comparison(subjects, contents, *each) for each in zip(indices, fitted, given, strict=True)]
-    return np.array(same), np.array(similar), compared
+    new = [
+        delayed(read_new_rows)(reader, run, fitted[place].std, *(each[place].blocks() for each in stored))
+        for reader, place in zip(readers, places.values(), strict=True)
+    ]
+    groups = np.array_split(np.arange(len(new)), -(-len(new) // _TOGETHER))
+    found = compute([delayed(recognise)([new[number] for number in group]) for group in groups], STEP)
+    same, similar, given = zip(*(each for group in found for each in group), strict=True)
+    return np.array(same), np.array(similar), _both_sides(subjects, part, places, fitted, given)
 
 
-def _filled(content: Content, names: list[str], values: list[Any]) -> Content:
-    return content._replace(**dict(zip(names, values, strict=True)))
-
-
-def _comparison(
-    subjects: Subjects, contents: list[Content], index: int, own: Fitted, given: Moments
-) -> mismatch.Comparison:
-    rows, scans = subjects.has_time[index], own.value("seen_scan_id")
-    frames = own.value("seen_frame")[scans != NO_SCAN], subjects.coords["frame"].values[index, rows]
-    predicted = (
-        "coverage" in subjects.coords
-    )  # by another model, so with less variance than measured rows have
-    alike = np.flatnonzero(own.part.arrays["geometry"].values == own.value("geometry"))
-    return mismatch.Comparison(
-        subjects.ids[index],
-        contents[own.position],
-        given,
-        [contents[other] for other in alike[alike != own.position][:_TOGETHER]],
-        (_n_frames(frames[0]), 0 if predicted else _n_frames(frames[1])),
-        (own.value("data_set"), _data_sets(subjects)[index]),
-        bool(np.isin(scans_of(subjects, index, rows), scans).any()),
-    )
+def _both_sides(
+    subjects: Subjects,
+    part: xr.Dataset,
+    places: dict[int, int],
+    fitted: list[Moments],
+    given: Sequence[Moments],
+) -> list[mismatch.FittedAndGiven]:
+    names = ("seen_scan_id", "seen_frame", "geometry", "sample_gap", "data_set")
+    scans, frames, grids, gaps, fitted_sets = (part[name].values for name in names)
+    given_frames, given_sets, compared = subjects.coords["frame"].values, _data_sets(subjects), []
+    predicted = "coverage" in subjects.coords  # by another model, so with less variance than measured rows
+    for (index, place), moments in zip(places.items(), given, strict=True):
+        rows, alike = subjects.has_time[index], np.flatnonzero(grids == grids[place])
+        n_fitted = _n_frames(frames[place, scans[place] != NO_SCAN])
+        compared.append(
+            mismatch.FittedAndGiven(
+                subjects.ids[index],
+                fitted[place],
+                moments,
+                [fitted[other] for other in alike[alike != place][:_TOGETHER]],
+                gaps[place],
+                (n_fitted, 0 if predicted else _n_frames(given_frames[index, rows])),
+                (fitted_sets[place], given_sets[index]),
+                bool(np.isin(scans_of(subjects, index, rows), scans[place]).any()),
+            )
+        )
+    return compared
 
 
 def _n_frames(frame: np.ndarray) -> int:

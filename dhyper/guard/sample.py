@@ -1,16 +1,16 @@
 """A few hundred voxels of each subject, which stand for its data in the guard's checks."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from dask import delayed
+from dask.delayed import Delayed
 
-from dhyper.core.arrays import floating, take, to_host
-from dhyper.core.blocks import Block, fetch, fetch_rows
+from dhyper.core.blocks import Block, fetch, fetch_rows, gather
 from dhyper.core.subjects import Subjects, as_subjects
-from dhyper.core.tasks import share
+from dhyper.core.tasks import built
 from dhyper.store.schema import PADDING
 
 N_VOXELS = 256
@@ -27,31 +27,57 @@ class Sample(NamedTuple):
     voxel_std: np.ndarray
 
 
-def add_samples(subjects: Subjects, wanted: dict[int, np.ndarray] | None = None) -> list[Any]:
-    """Delayed arguments that arrive as Samples: of a new choice of voxels for everyone, or of those `wanted`.
+@dataclass(frozen=True)
+class SampleReader:
+    """What a task receives, so that it reads one subject's Sample itself."""
 
-    `wanted` has voxel ids for some subjects, by rising position in the subjects.
+    voxel_id: np.ndarray  # (voxel,)
+    columns: np.ndarray  # (voxel,): where each is in the data, or -1
+    has_time: np.ndarray
+    values: list[Block]
+    voxel_mean: list[Block]
+    voxel_std: list[Block]
+
+    def load(self) -> Sample:
+        values = self._read(self.values, self.has_time.size)
+        values[~self.has_time] = np.nan
+        # A voxel with a stray NaN counts as absent here. The pass over all voxels refuses it.
+        values[:, ~np.isfinite(values[self.has_time]).all(axis=0)] = np.nan
+        return Sample(self.voxel_id, values, self._read(self.voxel_mean), self._read(self.voxel_std))
+
+    def _read(self, blocks: list[Block], rows_if_none: int = 0) -> np.ndarray:
+        if not blocks:
+            return np.full((rows_if_none, self.columns.size), np.nan)
+        found = gather(blocks, self.columns[self.columns >= 0])
+        values = np.full((len(found), self.columns.size), np.nan)
+        values[:, self.columns >= 0] = found
+        return values
+
+
+def sample_readers(
+    subjects: Subjects, wanted: dict[int, np.ndarray] | None = None
+) -> list[SampleReader | Delayed]:
+    """Task arguments that arrive as SampleReaders, of a new choice of voxels for every subject.
+
+    With `wanted`, which maps some subjects' positions to voxel ids, they are of those subjects and voxels.
     """
-    samples = []
+    readers = []
     for index, voxel_id, columns in _sampled(subjects, wanted):
-        source = subjects.data[index]
-        numbers = _blocks_of(columns, source.edges)
-        blocks = [block for n in numbers for block in source.blocks(range(n, n + 1))]
-        removed = [each[index].blocks() for each in subjects.standardizing] or [[], []]
-        samples.append(delayed(_read)(blocks, *removed, share((voxel_id, columns, subjects.has_time[index]))))
-    return samples
+        blocks = subjects.data[index].holding(columns)
+        removed = [each[index].holding(columns) for each in subjects.standardizing] or [[], []]
+        readers.append(built(SampleReader, voxel_id, columns, subjects.has_time[index], blocks, *removed))
+    return readers
 
 
 def sampled_blocks(subjects: Subjects) -> list[list[int]]:
     """The numbers of the blocks that a fit reads for each subject's sample."""
-    return [_blocks_of(columns, subjects.data[index].edges) for index, _, columns in _sampled(subjects, None)]
+    return [
+        np.unique(np.searchsorted(subjects.data[index].edges, columns[columns >= 0], "right") - 1).tolist()
+        for index, _, columns in _sampled(subjects, None)
+    ]
 
 
-def _blocks_of(columns: np.ndarray, edges: list[int]) -> list[int]:
-    return np.unique(np.searchsorted(edges, columns[columns >= 0], "right") - 1).tolist()
-
-
-def narrowed(study: xr.Dataset) -> xr.Dataset:
+def sampled_study(study: xr.Dataset) -> xr.Dataset:
     """The study's sampled voxels, read once and kept, for checking several folds."""
     columns = np.unique([own for _, _, own in _sampled(as_subjects(study), None)])
     return study["bold"].isel(voxel=columns[columns >= 0]).persist().to_dataset()
@@ -73,7 +99,8 @@ def _sampled(
             columns = _chosen(np.flatnonzero(inside if inside.any() else present), ids, source.edges)
             yield index, np.where(columns < 0, PADDING, ids[columns]), columns
         elif index in wanted:
-            yield index, wanted[index], _found(wanted[index], np.where(present, ids, PADDING))
+            columns = positions(np.where(present, ids, PADDING), wanted[index])
+            yield index, wanted[index], np.where(wanted[index] == PADDING, -1, columns)
 
 
 def _chosen(columns: np.ndarray, ids: np.ndarray, edges: list[int]) -> np.ndarray:
@@ -94,29 +121,8 @@ def _chosen(columns: np.ndarray, ids: np.ndarray, edges: list[int]) -> np.ndarra
     return np.pad(chosen, (0, N_VOXELS - chosen.size), constant_values=-1)
 
 
-def _found(wanted: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """The column of each wanted voxel id, or -1."""
-    columns = np.flatnonzero(np.isin(ids, wanted[wanted != PADDING]))
-    column_of = dict(zip(ids[columns].tolist(), columns.tolist(), strict=True))
-    return np.array([column_of.get(each, -1) for each in wanted.tolist()])
-
-
-def _read(
-    blocks: list[Block], means: list[Block], stds: list[Block], which: tuple[np.ndarray, ...]
-) -> Sample:
-    voxel_id, columns, has_time = which
-    values = _columns(blocks, columns) if blocks else np.full((has_time.size, columns.size), np.nan)
-    values[~has_time] = np.nan
-    values[:, ~np.isfinite(values[has_time]).all(axis=0)] = np.nan  # the pass over all voxels refuses those
-    return Sample(voxel_id, values, _columns(means, columns), _columns(stds, columns))
-
-
-def _columns(blocks: list[Block], columns: np.ndarray) -> np.ndarray:
-    values = np.empty((0, columns.size))
-    for block in blocks:
-        inside = (columns >= block.start) & (columns < block.stop)
-        part = to_host(floating(take(block.load(), columns[inside] - block.start, 1)))
-        if not len(values):
-            values = np.full((len(part), columns.size), np.nan)
-        values[:, inside] = part
-    return values
+def positions(ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Where each of `wanted` stands in `ids`, or -1."""
+    order = np.argsort(ids, kind="stable")
+    found = order[np.minimum(np.searchsorted(ids, wanted, sorter=order), len(ids) - 1)]
+    return np.where(ids[found] == wanted, found, -1)

@@ -14,7 +14,7 @@ from dhyper.core.subjects import as_subjects
 from dhyper.errors import InputError, LeakError, check_count, listing, warn
 from dhyper.guard.identity import seen_ids
 from dhyper.guard.marks import Marks, mark_rows, seen_rows
-from dhyper.guard.sample import narrowed
+from dhyper.guard.sample import sampled_study
 from dhyper.metrics.scorers import Decoding, Matching, Scorer, labels_differ
 from dhyper.store.select import select
 
@@ -115,7 +115,7 @@ def make_folds(study: xr.Dataset, candidates: Sequence[Rows]) -> list[Fold]:
 
 def _checked_by_content(study: xr.Dataset, folds: list[Fold]) -> list[Fold]:
     """The folds without the test rows that a model's guard would find in the data. A sample of voxels is read."""
-    sample, checked = narrowed(study), []
+    sample, checked = sampled_study(study), []
     for fold in folds:
         train, test = (
             as_subjects(sample.sel(subject=side["subject"].values).isel(time=rows)).with_rows(

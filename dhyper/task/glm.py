@@ -15,8 +15,8 @@ from dhyper.core.apply import find_subjects
 from dhyper.core.subjects import Subjects, as_subjects
 from dhyper.core.tasks import compute, share
 from dhyper.errors import InputError, check_choice, listing, warn, warn_some
-from dhyper.guard.derived import scan_fingerprints
 from dhyper.guard.identity import scans_of
+from dhyper.guard.marks import scan_fingerprints
 from dhyper.store.labels import label_text
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model

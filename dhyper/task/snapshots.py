@@ -16,7 +16,7 @@ from dhyper.core.quality import NO_ROW_ID
 from dhyper.core.subjects import Subjects, as_subjects
 from dhyper.core.tasks import compute, share
 from dhyper.errors import InputError, check_count, check_positive, listing, warn_some
-from dhyper.guard.derived import scan_fingerprints
+from dhyper.guard.marks import scan_fingerprints
 from dhyper.io.tables import MISSING
 from dhyper.store.location import StoreLike
 from dhyper.store.new_store import check_target
