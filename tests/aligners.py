@@ -159,7 +159,7 @@ class Reads:
 
     def __init__(self, study):
         self._sizes, self._sampled = [], []
-        bold = study["bold"].compute().chunk(study["bold"].chunksizes)
+        bold = study["bold"].compute().chunk(study["bold"].variable.chunksizes)
         self.study = study.assign(bold=bold.copy(data=bold.data.map_blocks(self._note, meta=bold.data._meta)))
 
     def _note(self, block):
