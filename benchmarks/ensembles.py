@@ -23,7 +23,8 @@ from sklearn.metrics import adjusted_rand_score
 from threadpoolctl import threadpool_limits
 
 import dhyper
-from dhyper.ensemble.spectral import Recipe, members
+from dhyper.ensemble.consensus import members
+from dhyper.ensemble.spectral import GraphOptions
 
 CLUSTERS = 4
 INFORMATIVE = 0.15  # of the regions
@@ -81,7 +82,7 @@ def _cluster_alone(numbers: range, n_samples: int, width: int) -> float:
     with threadpool_limits(1):
         start = time.perf_counter()
         for number, x in zip(numbers, regions, strict=True):
-            members(x, [CLUSTERS], Recipe(10, None, "excess"), np.random.default_rng(number))
+            members(x, number, [CLUSTERS], GraphOptions(10, None), "excess")
         return time.perf_counter() - start
 
 

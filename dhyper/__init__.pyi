@@ -17,11 +17,12 @@ from .deep.adcorre import AdCorreLoss as AdCorreLoss
 from .deep.hyperalignment import DeepHyperalignment as DeepHyperalignment
 from .deep.rsa import DeepRSA as DeepRSA
 from .ensemble.classifier import MultiRegionClassifier as MultiRegionClassifier
-from .ensemble.evidence import accumulate_evidence as accumulate_evidence
-from .ensemble.multi_region import MultiRegionEnsemble as MultiRegionEnsemble
+from .ensemble.consensus import MultiRegionEnsemble as MultiRegionEnsemble
+from .ensemble.consensus import WeightedSpectralClusterEnsemble as WeightedSpectralClusterEnsemble
+from .ensemble.consensus import accumulate_evidence as accumulate_evidence
+from .ensemble.samples import to_samples as to_samples
+from .ensemble.spectral import TwoKernelSpectralClustering as TwoKernelSpectralClustering
 from .ensemble.spectral import normalized_modularity as normalized_modularity
-from .ensemble.table import TwoKernelSpectralClustering as TwoKernelSpectralClustering
-from .ensemble.table import WeightedSpectralClusterEnsemble as WeightedSpectralClusterEnsemble
 from .errors import DataWarning as DataWarning
 from .errors import InputError as InputError
 from .errors import LeakError as LeakError
@@ -46,7 +47,6 @@ from .task.glm import GLM as GLM
 from .task.region_features import RegionFeatures as RegionFeatures
 from .task.registration import register as register
 from .task.rsa import LinearRSA as LinearRSA
-from .task.samples import to_samples as to_samples
 from .task.snapshots import select_snapshots as select_snapshots
 from .task.snapshots import snapshots as snapshots
 

@@ -14,7 +14,8 @@ from dhyper.cli.results import ENSEMBLE, REGIONS, REPORT, SAMPLES, Folder
 from dhyper.cli.tables import write_table
 from dhyper.cli.terminal import counted, shown_warnings
 from dhyper.ensemble.agreement import accuracy, adjusted_rand, scores_by_subject
-from dhyper.ensemble.regions import Regions, Samples
+from dhyper.ensemble.regions import FeatureRegions
+from dhyper.ensemble.samples import Samples
 from dhyper.errors import InputError, LeakError
 from dhyper.store.location import Location
 from dhyper.store.select import run_numbers
@@ -76,7 +77,7 @@ def why_no_map(samples: xr.DataArray, brain: xr.Dataset | None, *, required: boo
     if brain is None:
         return "Give --study for one."
     try:
-        dhyper.to_image(Regions.of(Samples.of(samples), None).table["n_features"], brain)
+        dhyper.to_image(FeatureRegions.of(Samples.of(samples), None).table["n_features"], brain)
     except InputError as error:
         if required:
             raise

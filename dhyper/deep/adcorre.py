@@ -122,9 +122,8 @@ class AdCorreLoss(Module):
         labels = labels.long()
         if ((labels < 0) | (labels >= self.n_classes)).any():
             raise InputError(f"labels must be from 0 to {self.n_classes - 1}. Leave unlabelled samples out.")
-        return torch.stack(
-            [part.to(torch.promote_types(part.dtype, torch.float32)) for part in parts]
-        ), labels
+        parts = [part.to(torch.promote_types(part.dtype, torch.float32)) for part in parts]
+        return torch.stack(parts), labels
 
 
 def _correlations(rows: torch.Tensor) -> torch.Tensor:

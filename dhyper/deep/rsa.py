@@ -1,20 +1,31 @@
-"""Deep representational similarity analysis."""
+"""Deep representational similarity analysis. Each fold of a subject follows from that subject's summary.
+
+With Z = XW, the features are f = Z + h(Z) for a network h that starts at zero, so training starts from the
+elastic net on principal components.
+"""
 
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from dhyper.core.arrays import spread, to_host
 from dhyper.core.blocks import fetch
-from dhyper.deep.network import Training
-from dhyper.deep.rsa_fold import Objective, deep_patterns
+from dhyper.core.summary import Summary, beside
+from dhyper.deep import network as nets
+from dhyper.deep.network import Loss, Network, Tensor, Training
 from dhyper.errors import InputError, check_count, check_positive, listing, warn
-from dhyper.task.rsa import Estimate, Found, LinearRSA
+from dhyper.task.design import Conditions
+from dhyper.task.rsa import FoldMethod, LinearRSA, Patterns, SubjectResult
+from dhyper.task.rsa_folds import DesignFolds
 
 _CURVE = ("subject", "fold", "round")
+_DIVERGED = 1.05  # times the objective at the start; the noise of mini-batches stays below that
+_MOST_STEPS, _STEP_PRECISION = 20_000, 1e-10
+RIDGE_FACTOR = 10  # the squared penalty's weight, over the absolute one's
 
 
 class DeepRSA(LinearRSA):
@@ -57,7 +68,7 @@ class DeepRSA(LinearRSA):
         random_state: int = 0,
         device: Literal["auto", "cpu", "gpu"] = "auto",
         n_folds: int | None = 4,
-        conditions: Sequence[Any] | None = None,
+        conditions: Conditions = None,
         hrf_model: str | None = "glover",
         drift_model: str | None = "cosine",
         high_pass: float = 0.01,
@@ -91,14 +102,10 @@ class DeepRSA(LinearRSA):
         It is NaN after training has diverged, and for a fold that the subject has too few runs for.
         """
         values = np.array(fetch(self._part["loss"].data))
-        labels = [
-            np.array(self.subjects_, object),
-            np.arange(values.shape[1]) + 1,
-            np.arange(values.shape[2]),
-        ]
-        return xr.DataArray(values, labels, _CURVE, "loss")
+        folds, rounds = np.arange(values.shape[1]) + 1, np.arange(values.shape[2])
+        return xr.DataArray(values, [np.array(self.subjects_, object), folds, rounds], _CURVE, "loss")
 
-    def _method(self) -> tuple[Estimate, dict[str, Any]]:
+    def _method(self) -> tuple[FoldMethod, dict[str, object]]:
         check_count("n_components", self.n_components)
         check_positive("alpha", self.alpha)
         check_positive("mu", self.mu)
@@ -107,7 +114,7 @@ class DeepRSA(LinearRSA):
         objective = Objective(float(self.alpha), float(self.mu), int(self.n_rounds), training)
         return partial(deep_patterns, objective), {"hidden_layers": training.hidden_layers}
 
-    def _arrays(self, subjects: list[str], found: list[Found]) -> dict[str, Any]:
+    def _arrays(self, subjects: list[str], found: list[SubjectResult]) -> dict[str, xr.Variable]:
         by_subject = dict(zip(subjects, found, strict=True))
         if zero := [s for s, own in by_subject.items() if not np.nan_to_num(own.distances).any()]:
             raise InputError(
@@ -123,4 +130,108 @@ class DeepRSA(LinearRSA):
         for table, own in zip(losses, found, strict=True):
             for row, curve in zip(table, own.losses, strict=False):
                 row[: len(curve)] = curve
-        return super()._arrays(subjects, found) | {"loss": (_CURVE, losses)}
+        return super()._arrays(subjects, found) | {"loss": xr.Variable(_CURVE, losses)}
+
+
+class Objective(NamedTuple):
+    alpha: float
+    mu: float
+    n_rounds: int
+    training: Training
+
+
+class _Rows(NamedTuple):
+    """The training rows or the held-out ones, in the objective's units."""
+
+    components: np.ndarray
+    inputs: np.ndarray
+    design: np.ndarray
+
+    def solve(
+        self, objective: Objective, network: Network, start: np.ndarray | None = None
+    ) -> tuple[np.ndarray, float]:
+        """The best B for this network, and the objective there, per component."""
+        n, k = self.components.shape
+        output = nets.forward(network.layers, self.inputs, objective.training.activation)
+        features = self.components + output
+        if not np.isfinite(features).all():
+            return np.zeros((self.design.shape[1], k)), np.inf
+        betas = elastic_net(
+            self.design.T @ self.design / n, self.design.T @ features / n, objective.alpha, start
+        )
+        errors = np.sum((features - self.design @ betas) ** 2) + objective.mu * np.sum(output**2)
+        penalty = objective.alpha * (np.abs(betas).sum() + RIDGE_FACTOR * np.sum(betas**2))
+        return betas, float(errors / n + penalty) / k
+
+
+def deep_patterns(
+    objective: Objective, summary: Summary, design: DesignFolds, held: np.ndarray
+) -> tuple[Patterns, list[float]]:
+    """B on the training rows and on the held ones, in the data's units; and the objective after each round."""
+    basis, values, held_components = _principal_axes(summary, design.rows, held, objective.training.n_inputs)
+    axes = basis / values**0.5  # W = X' axes
+    components = basis * values**0.5, held_components
+    unit, design_unit = (np.mean(each**2) ** 0.5 for each in (components[0], design.effects))
+    into = nets.input_scale(values, len(basis))
+    train, test = (
+        _Rows(z / unit, z * into, design.effects[side] / design_unit)
+        for z, side in zip(components, (~held, held), strict=True)
+    )
+    network, betas, losses = _train(objective, train, nets.start(basis, len(values), objective.training))
+    back = spread(axes.T * (unit / design_unit), ~held, 1)
+    return Patterns(betas @ back, test.solve(objective, network)[0] @ back), losses
+
+
+def _principal_axes(
+    summary: Summary, rows: np.ndarray, held: np.ndarray, n_components: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The top eigenvectors and eigenvalues of the training rows' XX', and the held rows' XW, on the host.
+
+    `rows` marks the time points of the summary, and `held` is a mask over those.
+    """
+    fold = summary.split(*(spread(side[None], rows, 1)[0] for side in (~held, held)))
+    top = fold.train.spectrum().truncated(n_components or held.size)
+    basis, values = to_host(top.basis).astype(float), to_host(top.values)
+    return basis, values, to_host(fold.mapped(beside(basis / values**0.5, summary)))
+
+
+def _train(objective: Objective, rows: _Rows, network: Network) -> tuple[Network, np.ndarray, list[float]]:
+    """The last good network, its B, and the objective so far."""
+    betas, first = rows.solve(objective, network)
+    losses = [first]
+    while network.rounds < objective.n_rounds:
+        make_loss = partial(batch_loss, rows.design @ betas - rows.components, objective.mu)
+        trained = nets.train_round(network, rows.inputs, make_loss, objective.training)
+        with np.errstate(all="ignore"):
+            found, loss = rows.solve(objective, trained, betas)
+        if not loss < _DIVERGED * first:
+            break
+        network, betas = trained, found
+        losses.append(loss)
+    return network, betas, losses
+
+
+def batch_loss(wanted: np.ndarray, mu: float, tensor: Tensor) -> Loss:
+    """The terms of the objective that depend on the network, for `wanted` = DB - Z."""
+    target = tensor(wanted)
+    return lambda output, rows: ((output - target[rows]).square() + mu * output.square()).mean()
+
+
+def elastic_net(
+    gram: np.ndarray, moment: np.ndarray, alpha: float, start: np.ndarray | None = None
+) -> np.ndarray:
+    """The B that minimises |Y - DB|^2 / n + alpha |B|_1 + 10 alpha |B|^2, from D'D / n and D'Y / n.
+
+    By proximal steps, with the constant momentum that suits a strongly convex problem.
+    """
+    curvature = 2 * (gram + RIDGE_FACTOR * alpha * np.eye(len(gram)))
+    least, most = np.linalg.eigvalsh(curvature)[[0, -1]]
+    root = max(least / most, 0) ** 0.5
+    betas = ahead = np.zeros_like(moment) if start is None else start
+    for _ in range(_MOST_STEPS):
+        moved = ahead - (curvature @ ahead - 2 * moment) / most
+        shrunk = moved - moved.clip(-alpha / most, alpha / most)
+        if np.abs(shrunk - ahead).max() <= _STEP_PRECISION * np.abs(shrunk).max():
+            break
+        betas, ahead = shrunk, shrunk + (1 - root) / (1 + root) * (shrunk - betas)
+    return shrunk

@@ -4,8 +4,8 @@ The null is the exact mean over all shuffles within strata, such as runs. It is 
 go with the strata. Frames are like their neighbours, so there whole stretches of one label are shuffled.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,9 @@ def adjusted_rand(truth: np.ndarray, clusters: np.ndarray, strata: np.ndarray) -
     return Agreement(float(score), float(null.round(12) + 0.0))  # round-off must not read as -0
 
 
-def scores_by_subject(samples: pd.DataFrame, column: str, measure: Any) -> tuple[Agreement, pd.DataFrame]:
+def scores_by_subject(
+    samples: pd.DataFrame, column: str, measure: Callable[..., Agreement]
+) -> tuple[Agreement, pd.DataFrame]:
     """`column` against `label`, over all samples and in each subject. Each run of a subject is a stratum.
 
     A column `timed` that is all True says that the samples are frames, in order.

@@ -1,57 +1,56 @@
 """The weighted vote of one classifier per region."""
 
+from collections.abc import Callable
 from itertools import chain
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from dask import delayed
-from sklearn.base import ClassifierMixin, clone, is_classifier
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassifierMixin, clone, is_classifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.validation import check_is_fitted
 
 from dhyper.core.arrays import Array, to_host
 from dhyper.core.tasks import compute, tree
-from dhyper.ensemble.base import Storable
-from dhyper.ensemble.clustering import whole_votes
-from dhyper.ensemble.evidence import add_up, shares
-from dhyper.ensemble.folds import Fold, make_folds
-from dhyper.ensemble.marks import clean_rows, earlier_marks, own_marks, seen_samples
-from dhyper.ensemble.portable import from_bytes, to_bytes
+from dhyper.ensemble.consensus import add_up, shares, whole_votes
+from dhyper.ensemble.held_out import Fold, clean_rows, earlier_marks, make_folds, own_marks, seen_samples
 from dhyper.ensemble.regions import (
-    Regions,
-    Samples,
-    Work,
+    FeatureRegions,
+    RegionJob,
     columns_by_region,
     for_each_region,
     labelled_weights,
 )
-from dhyper.errors import InputError, check_choice, check_count, listing, warn
+from dhyper.ensemble.samples import Samples, Seed, TableEstimator, TableLike
+from dhyper.errors import InputError, StoreError, check_choice, check_count, listing, warn
 from dhyper.store.geometry import describe, same_grid
 from dhyper.store.model import Model
 
 _FEATURE_IDS = ("voxel_id", "component")
 _MIN_COVERAGE = 0.9
-
-
-class _Lesson(NamedTuple):
-    estimator: Any
-    y: np.ndarray
-    folds: list[Fold]
+# Beside what skops trusts: plain functions and settings that decoding pipelines often hold.
+_TRUSTED = [
+    "sklearn.feature_selection._univariate_selection.f_classif",
+    "sklearn.model_selection._split.KFold",
+    "sklearn.model_selection._split.StratifiedKFold",
+]
 
 
 class _Voter(NamedTuple):
-    estimator: Any
+    """One region's fitted classifier, and its weight."""
+
+    estimator: BaseEstimator
     votes: float
     means: np.ndarray
     present: np.ndarray  # which of its features the samples have
 
 
-class MultiRegionClassifier(ClassifierMixin, Storable):
+class MultiRegionClassifier(ClassifierMixin, TableEstimator):
     """One classifier per region, voting with its cross-validated accuracy above chance.
 
     estimator
@@ -65,13 +64,21 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
     balanced `accuracy` beside them. Those accuracies chose the weights, so judge the vote by `score`.
     """
 
-    def __init__(self, estimator: Any = None, *, cv: int = 5, random_state: Any = 0) -> None:
+    def __init__(
+        self, estimator: BaseEstimator | None = None, *, cv: int = 5, random_state: Seed = 0
+    ) -> None:
         self.estimator = estimator
         self.cv = cv
         self.random_state = random_state
 
     def fit(
-        self, X: Any, y: Any = None, *, region: Any = None, groups: Any = None, allow_fitted: bool = False
+        self,
+        X: TableLike,
+        y: ArrayLike | None = None,
+        *,
+        region: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        allow_fitted: bool = False,
     ) -> Self:
         """Learn from what `to_samples` returns, or from a (sample, feature) NumPy or Dask array.
 
@@ -91,11 +98,10 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
         if not _allowed(allow_fitted):
             clean = clean_rows(earlier_marks(samples), rows, "An earlier step", advice)
             rows, labels = clean, labels[clean[rows]]
-        lesson = _Lesson(estimator, labels, make_folds(samples, rows, labels, groups, self.cv))
-        regions = Regions.of(samples, region)
-        columns = columns_by_region(regions.of_feature, len(regions.ids))
-        work = list(map(Work, columns, regions.seeds(seed)))
-        tasks = for_each_region(_fit_region, samples.values, rows, work, lesson)
+        folds = make_folds(samples, rows, labels, groups, self.cv)
+        regions = FeatureRegions.of(samples, region)
+        jobs = regions.seeded_jobs(seed)
+        tasks = for_each_region(_fit_region, samples.values, rows, jobs, estimator, labels, folds)
         fitted, accuracy, means = zip(*chain(*compute(tasks, "Fitting regions")), strict=True)
 
         classes = np.unique(labels)
@@ -103,7 +109,7 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
         if not weights.any():
             warn("No region is above chance, so all count equally.")
         mean = np.zeros(len(regions.of_feature))
-        mean[np.concatenate(columns)] = np.concatenate(means)
+        mean[np.concatenate([job.columns for job in jobs])] = np.concatenate(means)
         state = regions.table.assign(
             classes=("class", classes),
             accuracy=("region", np.array(accuracy)),
@@ -119,22 +125,27 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
         self._given = None if self.estimator is None else estimator
         return self._keep(state, seed, len(mean), geometry=str(samples.coords.get("geometry", "")))
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: TableLike) -> np.ndarray:
         """Each sample's class. Voxels and components are matched by id; an absent one counts as its mean."""
         samples = Samples.of(X)
         return self._predict(samples, np.ones(samples.values.shape[0], bool))
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None, *, allow_fitted: bool = False) -> float:
+    def score(
+        self,
+        X: TableLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        allow_fitted: bool = False,
+    ) -> float:
         """Accuracy on the labelled samples. Refuses those that this or an earlier step was fitted on.
 
         Frames that are close in time to a fitted one are left out.
         """
-        check_is_fitted(self)
-        samples = Samples.of(X)
+        state, samples = self._fitted.state, Samples.of(X)
         rows, labels = labelled(samples, y)
         advice = "Score rows that were held out, or pass allow_fitted=True."
         if not _allowed(allow_fitted):
-            state = self._model.state
             clean = clean_rows(earlier_marks(samples), rows, "An earlier step", advice)
             columns = self._find_features(samples)[state["region_index"].values >= 0]
             clean = clean_rows(own_marks(samples, clean, columns, state), clean, "The classifier", advice)
@@ -143,31 +154,24 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
             sample_weight = samples.along(0, "sample_weight", sample_weight)[rows]
         return float(accuracy_score(labels, self._predict(samples, rows), sample_weight=sample_weight))
 
-    def _estimator(self) -> Any:
+    def _estimator(self) -> BaseEstimator:
         if self.estimator is None:
             return make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-        estimator = self.estimator
-        if (
-            isinstance(estimator, type)
-            or not hasattr(estimator, "get_params")
-            or not is_classifier(estimator)
-        ):
-            raise InputError(
-                f"estimator must be a scikit-learn classifier, such as SVC(), not {estimator!r}."
-            )
-        return clone(estimator)
+        given = self.estimator
+        if isinstance(given, type) or not hasattr(given, "get_params") or not is_classifier(given):
+            raise InputError(f"estimator must be a scikit-learn classifier, such as SVC(), not {given!r}.")
+        return clone(given)
 
     def _predict(self, samples: Samples, rows: np.ndarray) -> np.ndarray:
-        check_is_fitted(self)
-        state, source = self._model.state, self._find_features(samples)
-        work, votes = [], whole_votes(state["weight"].values)
+        state, source = self._fitted.state, self._find_features(samples)
+        jobs, votes = [], whole_votes(state["weight"].values)
         by_region = columns_by_region(state["region_index"].values, len(votes))
         for estimator, own, columns in zip(self.estimators_.values(), votes, by_region, strict=True):
             present = source[columns] >= 0
             if own and present.any():
                 voter = _Voter(estimator, own, state["mean"].values[columns], present)
-                work.append(Work(source[columns][present], voter))
-        tasks = for_each_region(_vote, samples.values, rows, work, self.classes_)
+                jobs.append(RegionJob(source[columns][present], voter))
+        tasks = for_each_region(_vote, samples.values, rows, jobs, self.classes_)
         total = tree(add_up, [delayed(sum)(task) for task in tasks])
         return self.classes_[compute([total], "Voting")[0].argmax(axis=1)]
 
@@ -204,20 +208,21 @@ class MultiRegionClassifier(ClassifierMixin, Storable):
         self.classes_ = np.array(state["classes"].values.tolist())
         self.region_weights_ = labelled_weights(state, "accuracy")
 
-    def _stored(self) -> Model:
-        data = to_bytes([self._given, list(self.estimators_.values())])
-        return self._model._replace(state=self._model.state.assign(estimators=("byte", data)))
+    def _model_to_save(self) -> Model:
+        model = self._fitted
+        data = _to_skops([self._given, list(self.estimators_.values())])
+        return model._replace(state=model.state.assign(estimators=("byte", data)))
 
-    def _restore(self, feature_map: Any) -> None:
+    def _restore(self, feature_map: Callable | None) -> None:
         super()._restore(feature_map)
         state = self._model.state
-        self._given, fitted = from_bytes(state["estimators"].values)
+        self._given, fitted = _from_skops(state["estimators"].values)
         self.estimator = self._given
         self.estimators_ = dict(zip(state["region"].values.tolist(), fitted, strict=True))
         self._model = self._model._replace(state=state.drop_vars("estimators"))
 
 
-def labelled(samples: Samples, y: Any) -> tuple[np.ndarray, np.ndarray]:
+def labelled(samples: Samples, y: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
     """Which samples have a label, and their labels."""
     values = samples.known(0, "label") if y is None else samples.along(0, "y", np.asarray(y, object))
     rows = np.array([not pd.isna(each) and each != "" for each in ([] if values is None else values)])
@@ -236,12 +241,15 @@ def _allowed(allow_fitted: bool) -> bool:
     return allow_fitted
 
 
-def _fit_region(x: Array, seed: int, lesson: _Lesson) -> tuple[Any, float, np.ndarray]:
-    x, y, estimator = to_host(x), lesson.y, clone(lesson.estimator)
+def _fit_region(
+    x: Array, seed: int, estimator: BaseEstimator, y: np.ndarray, folds: list[Fold]
+) -> tuple[BaseEstimator, float, np.ndarray]:
+    """The fitted classifier, its balanced accuracy over the folds, and the features' means."""
+    x, estimator = to_host(x), clone(estimator)
     unseeded = [name for name, value in estimator.get_params().items() if value is None]
     estimator.set_params(**{name: seed for name in unseeded if name.rpartition("__")[2] == "random_state"})
     right = np.zeros(len(y), bool)
-    for train, test in lesson.folds:
+    for train, test in folds:
         right[test] = clone(estimator).fit(x[train], y[train]).predict(x[test]) == y[test]
     accuracy, means = np.mean([right[y == each].mean() for each in np.unique(y)]), x.mean(axis=0, dtype=float)
     return estimator.fit(x, y), float(accuracy), means
@@ -252,3 +260,31 @@ def _vote(x: Array, voter: _Voter, classes: np.ndarray) -> np.ndarray:
     whole = np.tile(voter.means.astype(x.dtype), (len(x), 1))
     whole[:, voter.present] = x
     return voter.votes * (voter.estimator.predict(whole)[:, None] == classes)
+
+
+def _to_skops(estimators: list) -> np.ndarray:
+    """Estimators as bytes that hold numbers and names, and no code. Refuses whatever loading would."""
+    import skops.io  # which imports all of scikit-learn
+
+    try:
+        data = skops.io.dumps(estimators)
+        cause = listing(sorted(set(skops.io.get_untrusted_types(data=data)) - set(_TRUSTED)))
+    except (TypeError, ValueError, AttributeError) as error:
+        cause = f"something without a stored form ({error})"
+    if cause:
+        raise InputError(
+            f"This classifier cannot be saved: it holds {cause}, and a store takes no code and nothing unsafe "
+            "to load. Use scikit-learn's linear models, support vector machines or pipelines of those."
+        )
+    return np.frombuffer(data, np.uint8)
+
+
+def _from_skops(data: np.ndarray) -> list:
+    import skops.io
+
+    try:
+        return skops.io.loads(data.tobytes(), trusted=_TRUSTED)
+    except (TypeError, ImportError, AttributeError) as error:
+        raise StoreError(
+            f"The stored classifiers hold what is unsafe to load, or not in this scikit-learn: {error}"
+        ) from None

@@ -1,88 +1,181 @@
 """Two-kernel spectral clustering of one table: its graph, its partitions and their modularity."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from math import isqrt
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
+from array_api_compat import is_array_api_obj, is_dask_array
+from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.cluster.hierarchy import linkage
 from scipy.sparse.csgraph import connected_components
+from sklearn.base import ClusterMixin
+from sklearn.utils.validation import validate_data
 
-from dhyper.core.arrays import Array, namespace, take, to_host
-from dhyper.ensemble.clustering import k_means, matched_noise, nearest_neighbours, shuffled_columns
-from dhyper.errors import InputError, check_choice, check_count, check_positive
+from dhyper.core.arrays import Array, floating, like, namespace, take, to_host
+from dhyper.core.linalg import centred
+from dhyper.ensemble.samples import Seed, TableEstimator, TableLike
+from dhyper.errors import InputError, check_count, check_positive
 
 _WEAKEST = 1e-12  # of edges, so that no outlier is cut off by underflow
 _DENSE_SAMPLES = 150
 _MOST_ROUNDS = 200
-_NULLS = {"excess": matched_noise, "shuffled": shuffled_columns}
+_TILE_CELLS = 2**19  # of distances at a time, which stay in the cache
+_FAR = 1e30
+_RESTARTS = 10
+_MOST_STEPS = 100
 
 
-class Recipe(NamedTuple):
-    """How the members of an ensemble are made and weighed."""
+class TwoKernelSpectralClustering(ClusterMixin, TableEstimator):
+    """Spectral clustering on a graph of nearest neighbours, scored by its modularity on that graph.
+
+    n_neighbors
+        Two samples are joined if either is among the other's `n_neighbors` nearest.
+    scale
+        The width of the Gaussian on the edges. By default each sample has its own, its mean neighbour distance.
+
+    Fitted: `labels_`; `affinity_matrix_`, the sparse graph; and `modularity_`, normalized so that 0.5 is none.
+    """
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        n_neighbors: int = 10,
+        scale: float | None = None,
+        random_state: Seed = 0,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.n_neighbors = n_neighbors
+        self.scale = scale
+        self.random_state = random_state
+
+    def fit(self, X: TableLike, y: object = None) -> Self:
+        """Cluster the rows of a (sample, feature) array. `y` is ignored."""
+        options, seed = GraphOptions(self.n_neighbors, self.scale).checked(), self._seed()
+        x = checked_table(self, X)
+        k = check_clusters(self.n_clusters, x.shape[0])
+        graph, [labels] = cluster(x, [k], options, np.random.default_rng(seed))
+        edges = graph.tocoo()
+        state = {
+            "labels": ("sample", labels),
+            "edge_ends": (("end", "edge"), np.array(edges.coords)),
+            "edge_weight": ("edge", edges.data),
+        }
+        return self._keep(xr.Dataset(state), seed, x.shape[1])
+
+    def _unpack(self, state: xr.Dataset) -> None:
+        self.labels_ = state["labels"].values
+        edges = state["edge_weight"].values, tuple(state["edge_ends"].values)
+        self.affinity_matrix_ = sparse.csr_array(edges, 2 * self.labels_.shape)
+        self.modularity_ = normalized_modularity(self.affinity_matrix_, self.labels_)
+
+
+def checked_table(estimator: TableEstimator, X: Array) -> Array:
+    """Finite floats. An array on a device stays there."""
+    if isinstance(X, xr.DataArray):
+        X = X.transpose("sample", ...).data if "sample" in X.dims else X.data
+    X = X.compute() if is_dask_array(X) else X
+    if isinstance(X, np.ndarray) or not is_array_api_obj(X):
+        x = validate_data(estimator, X, dtype=[np.float64, np.float32], ensure_min_samples=2)
+    else:
+        x = floating(X)
+        if x.ndim != 2 or not namespace(x).all(namespace(x).isfinite(x)):
+            raise InputError("X must be a (sample, feature) array without NaN or infinity.")
+    if not varies(x):
+        raise InputError("All samples are the same, so there is nothing to cluster.")
+    return x
+
+
+def check_clusters(n_clusters: int, n_samples: int) -> int:
+    check_count("n_clusters", n_clusters)
+    if n_samples < max(n_clusters, 2):
+        raise InputError(f"n_samples={n_samples} is too few to make n_clusters={n_clusters}.")
+    return int(n_clusters)
+
+
+class GraphOptions(NamedTuple):
+    """How the graph of nearest neighbours is made."""
 
     n_neighbors: int
     scale: float | None
-    weighting: str
 
-    def check(self) -> "Recipe":
+    def checked(self) -> "GraphOptions":
         check_count("n_neighbors", self.n_neighbors)
         check_positive("scale", self.scale, None)
-        check_choice("weighting", self.weighting, *_NULLS, "modularity", "uniform")
         return self
-
-
-class Member(NamedTuple):
-    labels: np.ndarray
-    modularity: float  # normalized
-    null_modularity: float  # NaN unless the weight needs it
-    weight: float
 
 
 def varies(x: Array) -> bool:
     return bool(namespace(x).any(x != x[:1, :]))
 
 
-def members(x: Array, counts: Sequence[int], recipe: Recipe, rng: np.random.Generator) -> list[Member]:
-    """A weighed partition of the rows for each number of clusters."""
-    graph, found = cluster(x, counts, recipe, rng)
-    scores = np.array([_modularity(graph, labels) for labels in found])
-    weights = np.ones(len(found)) if recipe.weighting == "uniform" else scores
-    nulls = np.full(len(found), np.nan)
-    if null := _NULLS.get(recipe.weighting):
-        graph, by_chance = cluster(null(x, rng), counts, recipe, rng)
-        nulls = np.array([_modularity(graph, labels) for labels in by_chance])
-        weights = 2 * np.maximum(scores - nulls, 0)
-    return [Member(*each) for each in zip(found, scores, nulls, weights, strict=True)]
-
-
 def cluster(
-    x: Array, counts: Sequence[int], recipe: Recipe, rng: np.random.Generator
+    x: Array, counts: Sequence[int], options: GraphOptions, rng: np.random.Generator
 ) -> tuple[sparse.csr_array, list[np.ndarray]]:
     """The modular kernel, and the partitional kernel's labels for each number of clusters."""
-    graph = _graph(x, recipe, rng)
-    n_pieces, piece = connected_components(graph, connection="strong")
-    if max(counts) > n_pieces:
+    graph = _graph(x, options, rng)
+    n_components, component = connected_components(graph, connection="strong")
+    if max(counts) > n_components:
         vectors = _top_eigenvectors(graph, max(counts), rng)
     found = [
-        k_means(_unit_rows(vectors[:, :k]), k, rng) if k > n_pieces else _join_pieces(x, piece, k)
+        k_means(_unit_rows(vectors[:, :k]), k, rng) if k > n_components else _join_components(x, component, k)
         for k in counts
     ]
     return graph, [numbered(labels) for labels in found]
 
 
-def _graph(x: Array, recipe: Recipe, rng: np.random.Generator) -> sparse.csr_array:
+def _graph(x: Array, options: GraphOptions, rng: np.random.Generator) -> sparse.csr_array:
     n = x.shape[0]
     # Samples often come sorted by class, so their order must not settle ties.
     order = rng.permutation(n)
-    neighbours, distances = nearest_neighbours(take(x, order, 0), min(recipe.n_neighbors, n - 1))
-    scales = distances.mean(axis=1) if recipe.scale is None else np.full(n, float(recipe.scale))
+    neighbours, distances = nearest_neighbours(take(x, order, 0), min(options.n_neighbors, n - 1))
+    scales = distances.mean(axis=1) if options.scale is None else np.full(n, float(options.scale))
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         exponents = np.where(distances > 0, distances**2 / (2 * scales[:, None] * scales[neighbours]), 0)
     ends = np.repeat(order, neighbours.shape[1]).astype("int32"), order[neighbours].ravel().astype("int32")
     directed = sparse.csr_array((np.maximum(np.exp(-exponents), _WEAKEST).ravel(), ends), (n, n))
     return directed.maximum(directed.T)
+
+
+def nearest_neighbours(x: Array, n_neighbors: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's nearest other rows, and their distances, as (row, neighbour) host arrays."""
+    xp = namespace(x)
+    x = centred(x)
+    unit = float(xp.max(xp.abs(x))) or 1.0  # so that no square overflows
+    x = x / unit
+    found = _nearest(x, n_neighbors + 1)
+    # Inner products lose small distances, and their round-off depends on the number of threads.
+    gaps = (x - take(x, np.ascontiguousarray(column), 0) for column in found.T)
+    squares = np.column_stack([to_host(xp.vecdot(gap, gap)) for gap in gaps]).astype(float)
+    squares[found == np.arange(len(found))[:, None]] = np.inf
+    order = np.argsort(squares, axis=1, kind="stable")[:, :-1]
+    return np.take_along_axis(found, order, 1), unit * np.sqrt(np.take_along_axis(squares, order, 1))
+
+
+def _nearest(x: Array, count: int) -> np.ndarray:
+    """The `count` nearest rows lie in the `count` groups of rows with the least minima, so few are sorted."""
+    xp, (n, width) = namespace(x), x.shape
+    size = isqrt(n // count)
+    n_groups = -(-n // size)
+    padding = np.zeros((size * n_groups - n, width + 1))
+    padding[:, -1] = _FAR
+    # Their product is the squared distance, less a constant in each row.
+    left = xp.concat([x, like(np.ones((n, 1)), x)], axis=1)
+    right = xp.concat([xp.concat([-2 * x, xp.vecdot(x, x)[:, None]], axis=1), like(padding, x)])
+    within = like(np.arange(size) * n_groups, x, cast=False)
+    step, found = max(_TILE_CELLS // n, 256), []
+    for start in range(0, n, step):
+        tile = left[start : min(start + step, n), :] @ right.T
+        minima = xp.min(xp.reshape(tile, (-1, size, n_groups)), axis=1)
+        groups = xp.argsort(minima, axis=1, stable=False)[:, :count]
+        candidates = xp.reshape(groups[:, :, None] + within, (-1, count * size))
+        best = xp.argsort(xp.take_along_axis(tile, candidates, axis=1), axis=1, stable=False)[:, :count]
+        found.append(to_host(xp.take_along_axis(candidates, best, axis=1)))
+    return np.concatenate(found)
 
 
 def _top_eigenvectors(graph: sparse.csr_array, k: int, rng: np.random.Generator) -> np.ndarray:
@@ -127,12 +220,48 @@ def _unit_rows(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-300)
 
 
-def _join_pieces(x: Array, piece: np.ndarray, k: int) -> np.ndarray:
-    """A graph in `k` pieces or more has no unique top eigenvectors. Join the pieces whose means are nearest."""
-    if piece.max() < k:
-        return piece
-    means = pd.DataFrame(to_host(x)).groupby(piece).mean().to_numpy(float)
-    return cut_tree(linkage(means, "average"), k)[piece]
+def k_means(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
+    """The best of several runs of Lloyd's method from k-means++ seeds, all run at once.
+
+    scikit-learn's sets the process's thread limits and adds up in the order in which its threads finish, so
+    it is neither safe nor repeatable beside other tasks.
+    """
+    n, norms = len(points), np.vecdot(points, points)
+    centres = np.empty((_RESTARTS, k, points.shape[1]))
+    nearest = np.ones((_RESTARTS, n))
+    for index in range(k):
+        running = np.cumsum(nearest, axis=1)
+        chosen = (running < rng.random((_RESTARTS, 1)) * running[:, -1:]).sum(axis=1)
+        centres[:, index] = points[chosen]
+        squares = np.maximum(norms + norms[chosen, None] - 2 * points[chosen] @ points.T, 0)
+        nearest = np.minimum(nearest, squares) if index else squares
+
+    with_ones = np.column_stack([points, np.ones(n)])
+    losses, moving = np.full(_RESTARTS, np.inf), np.arange(_RESTARTS)
+    for _ in range(_MOST_STEPS):
+        squares = _to_centres(with_ones, centres[moving])
+        least = squares.min(axis=1, keepdims=True)
+        sums = np.equal(squares, least, out=squares) @ with_ones
+        counts = sums[..., -1:]
+        centres[moving] = np.where(counts > 0, sums[..., :-1] / np.maximum(counts, 1), centres[moving])
+        before, losses[moving] = losses[moving], least.sum(axis=(1, 2)) + norms.sum()
+        moving = moving[before - losses[moving] > 1e-4 * losses[moving] + 1e-9]
+        if not moving.size:
+            break
+    return _to_centres(with_ones, centres[losses.argmin()]).argmin(axis=0)
+
+
+def _to_centres(with_ones: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """(..., centre, point) squared distances, less the points' squared norms."""
+    return np.concatenate([-2 * centres, np.vecdot(centres, centres)[..., None]], axis=-1) @ with_ones.T
+
+
+def _join_components(x: Array, component: np.ndarray, k: int) -> np.ndarray:
+    """With `k` connected components or more, the top eigenvectors are not unique. Join by nearest means."""
+    if component.max() < k:
+        return component
+    means = pd.DataFrame(to_host(x)).groupby(component).mean().to_numpy(float)
+    return cut_tree(linkage(means, "average"), k)[component]
 
 
 def cut_tree(merges: np.ndarray, k: int) -> np.ndarray:
@@ -149,7 +278,7 @@ def numbered(labels: np.ndarray) -> np.ndarray:
     return pd.factorize(labels)[0].astype("int32")
 
 
-def normalized_modularity(graph: Any, labels: Any) -> float:
+def normalized_modularity(graph: sparse.sparray | ArrayLike, labels: ArrayLike) -> float:
     """(1 + Newman's modularity) / 2 of a partition of a weighted graph. 0.5 means no structure.
 
     `graph` is a symmetric matrix, sparse or dense, such as a `TwoKernelSpectralClustering`'s `affinity_matrix_`.
@@ -160,10 +289,10 @@ def normalized_modularity(graph: Any, labels: Any) -> float:
     valid = np.isfinite(graph.data).all() and graph.min() >= 0 and graph.max() > 0
     if not valid or abs(graph - graph.T).max() > 1e-6 * graph.max():
         raise InputError("The graph must be symmetric, with finite weights from 0 and at least one edge.")
-    return _modularity(graph, numbered(labels))
+    return graph_modularity(graph, numbered(labels))
 
 
-def _modularity(graph: sparse.csr_array, labels: np.ndarray) -> float:
+def graph_modularity(graph: sparse.csr_array, labels: np.ndarray) -> float:
     own, shares = np.repeat(labels, np.diff(graph.indptr)), graph.data / graph.data.sum()
     newman = shares[own == labels[graph.indices]].sum() - (np.bincount(own, shares) ** 2).sum()
     return float(1 + newman) / 2

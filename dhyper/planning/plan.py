@@ -14,7 +14,7 @@ from dhyper.align.summarised import SummarisedAligner
 from dhyper.core.memory import INTERPRETER_BYTES, PAUSE, Workers, active_workers, assuming
 from dhyper.core.subjects import as_subjects
 from dhyper.ensemble.classifier import MultiRegionClassifier
-from dhyper.ensemble.multi_region import MultiRegionEnsemble
+from dhyper.ensemble.consensus import MultiRegionEnsemble
 from dhyper.errors import InputError, check_count
 from dhyper.planning import analysis, spatial
 from dhyper.planning.costs import Cost, Reading, stored_bytes, with_guard

@@ -10,13 +10,13 @@ from dhyper.align.summarised import Needs, SummarisedAligner
 from dhyper.core.decompose import SPAN_VOXELS, Route, block_bytes, factor_bytes, square_bytes
 from dhyper.core.maps import GATHER_BYTES, Output, check_model_size
 from dhyper.core.memory import active_workers, task_needs
-from dhyper.core.pieces import pieces_of
 from dhyper.core.subjects import Subjects
 from dhyper.core.tuning import MOST_COMPONENTS, RIDGES
 from dhyper.deep.hyperalignment import DeepHyperalignment
 from dhyper.planning.costs import Cost, Step, bookkeeping_bytes, shelf_bytes, waiting
 from dhyper.planning.featured import with_features, without_reading
 from dhyper.store.new_store import NewStore
+from dhyper.task.derived import voxel_slices
 
 SCIENCE_BYTES = 100 * 2**20  # scikit-learn and SciPy, once a task imports an estimator
 _TORCH_BYTES = 300 * 2**20  # its build for the CPU
@@ -125,7 +125,7 @@ def _factorising_bytes(route: Route, n_rows: int) -> int:
 
 
 def _pieces(subjects: Subjects, output: Output) -> list[slice]:
-    return pieces_of(subjects.data, next(iter(output.arrays(subjects).values()))[1][2])
+    return voxel_slices(subjects.data, next(iter(output.arrays(subjects).values()))[1][2])
 
 
 def _mapping(

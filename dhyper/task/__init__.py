@@ -1,1 +1,1 @@
-"""From task runs to rows and features that can be clustered or decoded."""
+"""From task runs to rows and features that can be aligned, clustered or decoded."""

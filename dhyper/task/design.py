@@ -1,27 +1,37 @@
-"""Design matrices: nilearn's regressors and drifts, labelled."""
+"""Design matrices: a run's events, and nilearn's regressors and drifts for them."""
 
+import os
 import re
+from collections.abc import Container, Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from nilearn.glm.first_level import compute_regressor, make_first_level_design_matrix
+from numpy.typing import ArrayLike
 
 from dhyper.errors import InputError, check_choice, check_count, check_positive, listing, warn_some
-from dhyper.io.tables import MISSING
-from dhyper.task.events import RESPONSE_SECONDS, as_stored, natural, parse_events
+from dhyper.io.events import read_events, stored_table, trial_types
+from dhyper.io.formats.base import existing_file, is_path
+from dhyper.io.tables import MISSING, read_table
+from dhyper.store.labels import label_text
 
+RESPONSE_SECONDS = 32.0  # the length of nilearn's response functions
 _RESPONSES = [
     name + more for name in ("glover", "spm") for more in ("", " + derivative", " + derivative + dispersion")
 ]
 _NILEARN_NUISANCE = re.compile(r"constant|drift_\d+|.+_(derivative|dispersion)")
 _LEAD_SECONDS = 24.0  # nilearn's default for how long before the first frame an event may start
 
+Events: TypeAlias = pd.DataFrame | str | os.PathLike[str]
+DesignMatrix: TypeAlias = pd.DataFrame | xr.DataArray | np.ndarray  # (time, regressor)
+Conditions = Iterable[str | float] | str | float | None
 
-class Columns(NamedTuple):
-    """A design over some frames. The other fields have an entry per column."""
+
+class Regressors(NamedTuple):
+    """A (time, regressor) design. The other fields have an entry for each regressor."""
 
     values: np.ndarray
     name: list[str]
@@ -30,7 +40,7 @@ class Columns(NamedTuple):
     peak: np.ndarray  # what the regressor reaches where no frame is missing
 
 
-class Recipe(NamedTuple):
+class DesignOptions(NamedTuple):
     """How events become a design."""
 
     hrf_model: str | None = "glover"
@@ -38,7 +48,7 @@ class Recipe(NamedTuple):
     high_pass: float = 0.01
     drift_order: int = 1
 
-    def checked(self) -> "Recipe":
+    def checked(self) -> "DesignOptions":
         check_choice("hrf_model", self.hrf_model, *_RESPONSES, None)
         check_choice("drift_model", self.drift_model, "cosine", "polynomial", None)
         check_positive("high_pass", self.high_pass)
@@ -46,7 +56,7 @@ class Recipe(NamedTuple):
         return self
 
     def drifts(self, frame_times: np.ndarray) -> pd.DataFrame:
-        """With a constant."""
+        """The drift regressors, and a constant."""
         t_r = float(frame_times[1] - frame_times[0])
         if self.drift_model == "cosine" and self.high_pass * t_r >= 0.5:
             raise InputError(
@@ -57,15 +67,16 @@ class Recipe(NamedTuple):
             frame_times, drift_model=self.drift_model, high_pass=self.high_pass, drift_order=self.drift_order
         )
 
-    def columns(self, events: pd.DataFrame, frame_times: np.ndarray, split: Any = ()) -> Columns:
+    def regressors(
+        self, events: pd.DataFrame, frame_times: np.ndarray, split: Container[str] = ()
+    ) -> Regressors:
         """A regressor per condition, or per event for the conditions in `split`; then the drifts."""
         t_r = float(frame_times[1] - frame_times[0])
         drifts = self.drifts(frame_times)
+        timing = events[["onset", "duration", "modulation"]].to_numpy(float)
         values, entries = [], []
         for name in sorted(set(events["trial_type"]), key=natural):
-            own = events.loc[events["trial_type"] == name, ["onset", "duration", "modulation"]].to_numpy(
-                float
-            )
+            own = timing[events["trial_type"] == name]
             for group in own[:, None] if name in split else [own]:
                 lead = min(-_LEAD_SECONDS, group[:, 0].min() - frame_times[0] - t_r)
                 regressors, names = compute_regressor(
@@ -78,13 +89,8 @@ class Recipe(NamedTuple):
                 entries += [(further, "", np.nan, 0.0) for further in names[1:]]
         entries += [(name, "", np.nan, 0.0) for name in drifts.columns]
         names, conditions, onsets, peaks = zip(*entries, strict=True)
-        return Columns(
-            np.hstack([*values, drifts.to_numpy()]),
-            list(names),
-            list(conditions),
-            np.array(onsets),
-            np.array(peaks),
-        )
+        matrix = np.hstack([*values, drifts.to_numpy()])
+        return Regressors(matrix, list(names), list(conditions), np.array(onsets), np.array(peaks))
 
 
 @lru_cache(256)
@@ -94,14 +100,14 @@ def _peak(hrf_model: str | None, t_r: float, duration: float) -> float:
 
 
 def design_matrix(
-    events: Any,
-    frame_times: Any,
+    events: Events,
+    frame_times: ArrayLike,
     *,
     hrf_model: str | None = "glover",
     drift_model: str | None = "cosine",
     high_pass: float = 0.01,
     drift_order: int = 1,
-    confounds: Any = None,
+    confounds: pd.DataFrame | np.ndarray | None = None,
     condition_column: str | bool | None = None,
 ) -> xr.DataArray:
     """One run's design, by nilearn: a (time, regressor) array. Its coordinate `condition` is empty for nuisance.
@@ -120,7 +126,7 @@ def design_matrix(
     condition_column
         The column of `events` that holds the conditions, if it is not `trial_type`; False if all are one.
     """
-    recipe = Recipe(hrf_model, drift_model, high_pass, drift_order).checked()
+    options = DesignOptions(hrf_model, drift_model, high_pass, drift_order).checked()
     times = np.asarray(frame_times, float)
     steps = np.diff(times) if times.ndim == 1 else np.empty(0)
     if not steps.size or not (steps > 0).all() or np.ptp(steps) > 0.01 * steps[0]:
@@ -135,21 +141,15 @@ def design_matrix(
         raise InputError(
             f"No event falls in the frames from {times[0]:g} to {times[-1]:g} s. Give both in seconds."
         )
-    values, names, conditions, *_ = recipe.columns(parsed, times)
+    values, names, conditions, *_ = options.regressors(parsed, times)
     if confounds is not None:
-        table = (
-            confounds
-            if isinstance(confounds, pd.DataFrame)
-            else pd.DataFrame(confounds).add_prefix("confound_")
-        )
-        more = as_columns(table, "confounds")
+        if not isinstance(confounds, pd.DataFrame):
+            confounds = pd.DataFrame(confounds).add_prefix("confound_")
+        more = as_regressors(confounds, "confounds")
         if len(more.values) != len(times):
             raise InputError(f"confounds has {len(more.values)} rows, and there are {len(times)} frames.")
-        values, names, conditions = (
-            np.hstack([values, more.values]),
-            names + more.name,
-            conditions + [""] * len(more.name),
-        )
+        values = np.hstack([values, more.values])
+        names, conditions = names + more.name, conditions + [""] * len(more.name)
     _check_distinct(names, "The design")
     coords = {
         "regressor": np.array(names, object),
@@ -159,7 +159,7 @@ def design_matrix(
     return xr.DataArray(values, coords, ("time", "regressor"), "design")
 
 
-def as_columns(design: Any, what: str) -> Columns:
+def as_regressors(design: DesignMatrix, what: str) -> Regressors:
     """A design that the user made. Without a `condition` coordinate, nilearn's names tell what is nuisance."""
     conditions = None
     if isinstance(design, xr.DataArray) and design.ndim == 2:
@@ -186,11 +186,83 @@ def as_columns(design: Any, what: str) -> Columns:
             for name, flat in zip(names, level, strict=True)
         ]
     _check_distinct(list(filter(None, conditions)), what)
-    return Columns(values, names, conditions, np.full(len(names), np.nan), np.abs(values).max(axis=0))
+    return Regressors(values, names, conditions, np.full(len(names), np.nan), np.abs(values).max(axis=0))
 
 
 def _check_distinct(names: list[str], what: str) -> None:
     if (index := pd.Index(names)).has_duplicates:
         raise InputError(
             f"{what} has two columns called {listing(index[index.duplicated()].unique())}. Rename one."
+        )
+
+
+def is_events(table: object) -> bool:
+    """Whether this is a table of events, and not a design matrix."""
+    if isinstance(table, pd.DataFrame):
+        return "onset" in [str(column).strip().lower() for column in table.columns]
+    return is_path(table)
+
+
+def as_stored(events: Events, what: str, condition_column: str | bool | None = None) -> str:
+    """A file or a data frame as the text that a study keeps."""
+    if not is_path(events) and not isinstance(events, pd.DataFrame):
+        raise InputError(f"{what} must be a data frame or the path of a table, not {type(events).__name__}.")
+    source = existing_file(events) if is_path(events) else events
+    return read_events(source, what, np.inf, condition_column)[0]
+
+
+def parse_events(text: str, frame_times: np.ndarray, place: str, notes: list[str]) -> pd.DataFrame:
+    """The events that can show in these frames, by onset: `onset`, `duration`, `modulation`, `trial_type`."""
+    table = read_table(stored_table(text), f"The events table{place}")
+    strength = table.find("modulation")
+    events = pd.DataFrame({name: table.numbers(table.require(name)) for name in ("onset", "duration")})
+    events["modulation"] = 1.0 if strength is None else table.numbers(strength)
+    events["trial_type"] = np.array(trial_types(table, f"the events table{place}"), object)
+    if (lacking := events["modulation"].isna()).any():
+        raise InputError(f"{table.name} has no modulation in {table.places[lacking.argmax()]}. Fill it in.")
+
+    def noted(which: pd.Series, problem: str) -> pd.Series:
+        if which.any():
+            of = listing(events["trial_type"][which].unique())
+            notes.append(f"{which.sum()} of the events{place} (of {of}) {problem}")
+        return which
+
+    events = events[~noted(events["onset"].isna(), "have no onset, and are left out.")]
+    noted(events["duration"].isna(), "have no duration, and count as instants.")
+    events = events.fillna({"duration": 0.0})
+    events = events[~noted(events.duplicated(), "repeat an earlier row, and count once.")]
+    first, last = frame_times[0], frame_times[-1]
+    late = f"start past the end, as the last frame is at {last:g} s. They are left out."
+    events = events[~noted(events["onset"] > last, late)]
+    early = f"are over long before the first frame, at {first:g} s. They are left out."
+    events = events[~noted(events["onset"] + events["duration"] < first - RESPONSE_SECONDS, early)]
+    noted(events["trial_type"] == MISSING, "have no trial_type. They are modelled, but are no condition.")
+    return events.sort_values("onset", kind="stable")
+
+
+def natural(name: str) -> tuple[list[int | str], str]:
+    """A key that puts c2 before c10."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))], name
+
+
+def wanted_conditions(conditions: Conditions) -> list[str] | None:
+    """The names in a `conditions` parameter as text, each once. None stands for all."""
+    if conditions is None:
+        return None
+    if isinstance(conditions, str) or not isinstance(conditions, Iterable):
+        conditions = [conditions]
+    names = [label_text(name) for name in np.array(list(conditions), object)]
+    if not names:
+        raise InputError("conditions is empty. Name some, or leave it out for all.")
+    return list(dict.fromkeys(names))
+
+
+def check_conditions(wanted: list[str] | None, found: set[str]) -> None:
+    if lacking := [name for name in wanted or () if name not in found]:
+        raise InputError(
+            f"Condition {listing(lacking)} has no usable event in any run. Correct or remove the name."
+        )
+    if not found:
+        raise InputError(
+            "No run has a usable event of any condition. Onsets are seconds from the run's first frame."
         )

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from numbers import Real
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
-from dask import delayed
 
 from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields
 from dhyper.core.apply import find_subjects
+from dhyper.core.arrays import Array
+from dhyper.core.estimator import PerSubjectEstimator
 from dhyper.core.subjects import Subjects, as_subjects
-from dhyper.core.tasks import compute, share
-from dhyper.errors import InputError, check_choice, listing, warn, warn_some
+from dhyper.errors import InputError, check_choice, listing, warn
 from dhyper.guard.identity import scans_of
 from dhyper.guard.marks import scan_fingerprints
 from dhyper.store.labels import label_text
@@ -23,29 +24,26 @@ from dhyper.store.model import Model, read_model, write_model
 from dhyper.store.new_store import NewStore
 from dhyper.store.schema import NO_SCAN, POOLED_SCANS, WHOLE_SCAN
 from dhyper.store.study import block_width
-from dhyper.task.base import StoredEstimator, region_table
-from dhyper.task.derived import derived_study, keyed_rows
-from dhyper.task.design import Recipe
-from dhyper.task.events import natural
-from dhyper.task.glm_tasks import STATISTICS, fit_voxels, result_sizes, size_fit, statistics
-from dhyper.task.marks import without_near_rows
-from dhyper.task.plans import (
-    Key,
-    Plan,
-    check_conditions,
-    in_order,
-    missing_conditions,
-    plan_subject,
-    stored_designs,
-    wanted_conditions,
-)
+from dhyper.task.betas import STATISTICS, checked_designs, fit_voxels, size_fit, statistics, stored_designs
+from dhyper.task.derived import derived_study, keyed_rows, region_table
+from dhyper.task.design import Conditions, DesignOptions, check_conditions, natural, wanted_conditions
 from dhyper.task.regression import Noise
-from dhyper.task.runs import run_table, subject_runs
+from dhyper.task.runs import (
+    Data,
+    DesignLike,
+    RowKey,
+    RunDesign,
+    for_each_subject,
+    in_order,
+    run_table,
+    subject_runs,
+    without_near_rows,
+)
 
 _DIMS = ("subject", "regressor", "voxel")
 
 
-class GLM(StoredEstimator):
+class GLM(PerSubjectEstimator):
     """Regress each subject's runs on its own events, by least squares.
 
     Censored frames are left out. Every run has a constant, its drifts, and the confounds that ingest removed.
@@ -73,7 +71,7 @@ class GLM(StoredEstimator):
         *,
         noise_model: Noise = "spectrum",
         per: Literal["run", "trial", "study"] = "run",
-        conditions: Any = None,
+        conditions: Conditions = None,
         hrf_model: str | None = "glover",
         drift_model: str | None = "cosine",
         high_pass: float = 0.01,
@@ -88,7 +86,12 @@ class GLM(StoredEstimator):
         self.drift_order = drift_order
 
     def fit(
-        self, X: Any, design: Any = None, *, store: StoreLike | None = None, overwrite: bool = False
+        self,
+        X: Data,
+        design: DesignLike | None = None,
+        *,
+        store: StoreLike | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Estimate the betas of a study, or of plain arrays as one run.
 
@@ -96,17 +99,14 @@ class GLM(StoredEstimator):
         one matrix for all rows, or `{subject: either}`. For what an aligner's `transform` gives, it is the study
         that was transformed. With `store`, the workers write the model there, and it is never whole in memory.
         """
-        recipe = self._recipe()
+        options = self._design_options()
         new_store = None if store is None else NewStore(store, "model", overwrite=overwrite)
         subjects, pooled = without_near_rows(as_subjects(X)), self.per == "study"
-        plans = self._plans(X, subjects, design, recipe)
-        keys, part, sizes = self._designs(subjects, plans)
-        size_fit(
-            subjects, part, sizes, new_store, pooled=pooled
-        )  # refuses what is too large, before anything is read
+        designs, keys, part = self._designs(X, subjects, design, options)
+        size = size_fit(subjects, part, new_store, pooled=pooled, noise=self.noise_model)
         numbers, names = run_table(subjects)
         part = part.assign(
-            voxel_fields(subjects, lazy=new_store is not None) | _origins(subjects, plans, keys)
+            voxel_fields(subjects, lazy=new_store is not None) | _origins(subjects, designs, keys)
         )
         rows = keyed_rows(keys, np.ones(1, "int32"), ["all"]) if pooled else keyed_rows(keys, numbers, names)
         table = {name: rows[name] for name in ("run", "run_name", "run_row")} | {
@@ -116,56 +116,38 @@ class GLM(StoredEstimator):
         state = xr.Dataset(
             {name: ("regressor", each) for name, each in table.items()} | region_table(subjects)
         )
-        settings = self._settings(conditions=wanted_conditions(self.conditions)) | {"calibrated": True}
+        settings = self._settings(conditions=wanted_conditions(self.conditions))
+        settings |= {"one_layout": True, "calibrated": True}
         with new_store or nullcontext():
-            results = fit_voxels(
-                subjects,
-                find_subjects([part], subjects.ids),
-                sizes,
-                new_store,
-                pooled=pooled,
-                noise=self.noise_model,
-            )
+            results = fit_voxels(subjects, part, size, new_store, pooled=pooled, noise=self.noise_model)
             model = Model(settings, state, [part.assign(results)])
             self._model = read_model(write_model(new_store, model)) if new_store else model
         return self
 
-    def _recipe(self) -> Recipe:
+    def _design_options(self) -> DesignOptions:
         check_choice("noise_model", self.noise_model, *get_args(Noise))
         check_choice("per", self.per, "run", "trial", "study")
-        return Recipe(self.hrf_model, self.drift_model, self.high_pass, self.drift_order).checked()
+        return DesignOptions(self.hrf_model, self.drift_model, self.high_pass, self.drift_order).checked()
 
     def _designs(
-        self, subjects: Subjects, plans: list[list[Plan]]
-    ) -> tuple[list[Key], xr.Dataset, dict[str, int]]:
-        """The betas' keys, the designs as a model keeps them, and the sizes of the results."""
-        keys = in_order(key for own in plans for plan in own for key in plan.keys)
-        n_runs = len(run_table(subjects)[1])
-        sizes = result_sizes(len(keys), 1 if self.per == "study" else n_runs, self.noise_model)
-        return keys, stored_designs(plans, keys, subjects.coords["frame"].values, n_runs), sizes
-
-    def _plans(self, X: Any, subjects: Subjects, design: Any, recipe: Recipe) -> list[list[Plan]]:
-        wanted = wanted_conditions(self.conditions)
-        results = [
-            delayed(plan_subject)(subject, share(runs), recipe, self.per, wanted)
-            for subject, runs in zip(subjects.ids, subject_runs(X, subjects, design), strict=True)
-        ]
-        found = compute(results, "Making the designs")
-        plans = [own for own, _ in found]
-        warn_some([note for _, notes in found for note in notes], "events and designs")
-        given = {key.condition for own in plans for plan in own for key in plan.keys}
-        check_conditions(wanted, given)
-        if empty := {name for own in plans for plan in own for name in plan.named} - given:
+        self, X: Data, subjects: Subjects, given: DesignLike | None, options: DesignOptions
+    ) -> tuple[list[list[RunDesign]], list[RowKey], xr.Dataset]:
+        """Each subject's designs by run, the keys of the betas, and the designs as a model keeps them."""
+        wanted, runs = wanted_conditions(self.conditions), subject_runs(X, subjects, given)
+        designs = for_each_subject(checked_designs, runs, "Making the designs", options, self.per, wanted)
+        keys = in_order(key for own in designs for run in own for key in run.keys)
+        found, run_names = {key.condition for key in keys}, run_table(subjects)[1]
+        check_conditions(wanted, found)
+        if empty := {name for own in designs for run in own for name in run.named} - found:
             warn(
                 f"Condition {listing(sorted(empty, key=natural))} has no events to fit in any run, so no beta."
             )
-        warn_some(
-            missing_conditions(subjects.ids, run_table(subjects)[1], plans, self.per), "events and designs"
-        )
-        return plans
+        _warn_of_missing_conditions(subjects.ids, run_names, designs, self.per)
+        return designs, keys, stored_designs(designs, keys, subjects.coords["frame"].values, len(run_names))
 
     @property
     def conditions_(self) -> list[str]:
+        """The conditions that have a beta."""
         return sorted(set(self._fitted.state["condition"].values.tolist()), key=natural)
 
     @property
@@ -183,24 +165,21 @@ class GLM(StoredEstimator):
         """For each beta, the standard normal value that has the p value of its t, lazily."""
         return self._labelled(self._statistics("z"), "z")
 
-    def contrast(self, weights: str | Mapping[Any, float]) -> xr.Dataset:
+    def contrast(self, weights: str | Mapping[str | float, float]) -> xr.Dataset:
         """Test a condition, or `{condition: weight}`: lazy `effect`, `standard_error`, `t`, `dof` and `z`.
 
         Each is (subject, voxel). A condition stands for the mean of the subject's betas of it, over runs or
         trials. A subject who has none of them is NaN.
         """
-        named = {
-            self._condition(k): v
-            for k, v in (weights if isinstance(weights, Mapping) else {weights: 1.0}).items()
-        }
+        weights = weights if isinstance(weights, Mapping) else {weights: 1.0}
+        named = {self._condition(name): weight for name, weight in weights.items()}
         if unknown := [name for name in named if name not in self.conditions_]:
             raise InputError(
                 f"There is no condition {listing(unknown)}. There are {listing(self.conditions_)}. "
                 "Give a contrast as {condition: weight}."
             )
-        if not all(isinstance(each, Real) and np.isfinite(each) for each in named.values()) or not any(
-            named.values()
-        ):
+        finite = all(isinstance(each, Real) and np.isfinite(each) for each in named.values())
+        if not finite or not any(named.values()):
             raise InputError(f"A contrast's weights must be numbers, and not all 0: {named}.")
         has_beta, conditions = self._part["has_beta"].values, self._fitted.state["condition"].values
         table, lacking = np.zeros(has_beta.shape), np.zeros(len(has_beta), bool)
@@ -267,34 +246,31 @@ class GLM(StoredEstimator):
             )
         return statistics(find_subjects(self._fitted.parts, self.subjects_), self._per == "study", noise, of)
 
-    def _labelled(self, values: Any, name: str) -> xr.DataArray:
+    def _labelled(self, values: Array, name: str) -> xr.DataArray:
         state = self._fitted.state
         table = {key: state[key].variable for key in ("condition", "run", "run_name", "trial")}
         pattern = {"study": "{0}", "run": "{0}, run {1}", "trial": "{0}, run {1}, trial {2}"}[self._per]
         parts = zip(*(table[key].values for key in ("condition", "run", "trial")), strict=True)
         coords = table | {key: self._part[key].variable for key in ("has_beta", "onset")}
-        coords |= {
-            "regressor": xr.Variable("regressor", np.array([pattern.format(*each) for each in parts], object))
-        }
+        coords["regressor"] = xr.Variable("regressor", np.array([pattern.format(*x) for x in parts], object))
         return xr.DataArray(values, coords | voxel_coords(self._fitted, self.subjects_), _DIMS, name)
 
 
-def _origins(subjects: Subjects, plans: list[list[Plan]], keys: list[Key]) -> dict[str, Any]:
+def _origins(
+    subjects: Subjects, designs: list[list[RunDesign]], keys: list[RowKey]
+) -> dict[str, xr.Variable]:
     """The scans behind each beta, and whether an earlier fit saw any of their rows, for the leak guard."""
-    shape, number = (len(plans), len(keys)), {key: n for n, key in enumerate(keys)}
-    first, others, fitted = (
-        np.full(shape, NO_SCAN, "int64"),
-        np.full(shape, "", object),
-        np.zeros(shape, bool),
-    )
-    for index, (own, content) in enumerate(zip(plans, scan_fingerprints(subjects), strict=True)):
-        units: dict[int, list[Plan]] = {}
-        for plan in own:
-            if plan.keys:
-                units.setdefault(plan.keys[0].scan, []).append(plan)
-        for unit in units.values():
-            rows = np.concatenate([plan.rows for plan in unit])
-            regressors = [number[key] for plan in unit for key in plan.keys]
+    shape, number = (len(designs), len(keys)), {key: n for n, key in enumerate(keys)}
+    first, others = np.full(shape, NO_SCAN, "int64"), np.full(shape, "", object)
+    fitted = np.zeros(shape, bool)
+    for index, (own, content) in enumerate(zip(designs, scan_fingerprints(subjects), strict=True)):
+        groups: dict[int, list[RunDesign]] = {}
+        for run in own:
+            if run.keys:
+                groups.setdefault(run.keys[0].scan, []).append(run)
+        for group in groups.values():
+            rows = np.concatenate([run.rows for run in group])
+            regressors = [number[key] for run in group for key in run.keys]
             if len(scans := scans_of(subjects, index, rows)):
                 first[index, regressors] = scans[0]
                 ids = [*scans, *(each for scan in scans for each in content.get(scan, []))]
@@ -306,4 +282,24 @@ def _origins(subjects: Subjects, plans: list[list[Plan]], keys: list[Key]) -> di
     found |= {"fitted": fitted} if "fitted" in subjects.coords else {}
     if "data_set" in subjects.coords:
         found["data_set"] = subjects.coords["data_set"].values
-    return {name: (_DIMS[: values.ndim], values) for name, values in found.items()}
+    return {name: xr.Variable(_DIMS[: values.ndim], values) for name, values in found.items()}
+
+
+def _warn_of_missing_conditions(
+    subjects: list[str], names: list[str], designs: list[list[RunDesign]], per: str
+) -> None:
+    """Warn of the conditions that a run lacks, or with per="study" a subject."""
+    had: dict[str, set[str]] = {}
+    for subject, own in zip(subjects, designs, strict=True):
+        for design in own:
+            place = ("" if per == "study" else f"run {names[design.scan]!r} of ") + f"subject {subject!r}"
+            had.setdefault(place, set()).update(key.condition for key in design.keys)
+    every = set().union(*had.values())
+    lacking = pd.Series({place: every - own for place, own in had.items() if every - own}, dtype=object)
+    if lacking.empty:
+        return
+    others = f", nor has {listing(sorted(set().union(*lacking.iloc[1:]), key=natural))} in some others"
+    warn(
+        f"Condition {listing(sorted(lacking.iloc[0], key=natural))} has no events to fit in {lacking.index[0]}"
+        f"{others if len(lacking) > 1 else ''}. Those betas are absent."
+    )

@@ -2,16 +2,20 @@
 
 import json
 import re
+from collections.abc import Mapping
 from numbers import Real
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
 from dask import delayed
+from dask.delayed import Delayed
+from numpy.typing import ArrayLike
+from scipy import ndimage
 
-from dhyper.core.pieces import lazy_rows
+from dhyper.core.estimator import PerSubjectEstimator
 from dhyper.core.subjects import Subjects, as_subjects
 from dhyper.core.tasks import compute, share, tree
 from dhyper.errors import InputError, check_choice, check_positive, listing, warn
@@ -22,25 +26,32 @@ from dhyper.store.location import StoreLike
 from dhyper.store.model import Model
 from dhyper.store.new_store import check_target
 from dhyper.store.schema import FIELDS, POOLED_SCANS
-from dhyper.task.base import StoredEstimator
-from dhyper.task.derived import derived_study
-from dhyper.task.events import natural
+from dhyper.task.derived import derived_study, lazy_rows
+from dhyper.task.design import natural
 from dhyper.task.glm import GLM
-from dhyper.task.registration import MATRIX_DIMS, register
-from dhyper.task.resample import Resampled, Resampling
 from dhyper.task.runs import by_scan, run_table
-from dhyper.task.smoothing import smooth_within
-from dhyper.task.space import checked_transforms, placements, standard_space
+from dhyper.task.standard_space import (
+    MATRIX_DIMS,
+    Image,
+    RegionNames,
+    ResampledReader,
+    Resampling,
+    Transforms,
+    checked_transforms,
+    placements,
+    standard_space,
+)
 
 _OF_ROWS = [name for name, field in FIELDS.items() if "time" in field.dims and name != "bold"]
 _LEAST_CONTRAST = 0.1  # the range of a typical voxel's betas, as a share of their size
+_BOX_CELLS = 2**21  # of rows times a region's box, at a time
 _OWN_LEAKS = (
     "weighting='own' multiplies each row by the betas of its own label, so even noise can be decoded. "
     "Every row is marked as fitted. Use weighting='max' for anything that you score."
 )
 
 
-class RegionFeatures(StoredEstimator):
+class RegionFeatures(PerSubjectEstimator):
     """Map rows to a standard space, weight them by betas, keep the active regions, and smooth within each.
 
     `fit` freezes the transforms, the weights and the regions. A class's beta is the mean of its rows.
@@ -74,13 +85,13 @@ class RegionFeatures(StoredEstimator):
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
+        X: GLM | xr.Dataset | xr.DataArray,
+        y: ArrayLike | Mapping | None = None,
         *,
-        atlas: Any = None,
-        region_names: Any = None,
-        reference: Any = None,
-        transforms: Any = None,
+        atlas: Image | None = None,
+        region_names: RegionNames = None,
+        reference: Image | None = None,
+        transforms: Transforms | None = None,
     ) -> Self:
         """Learn from training data: a fitted `GLM`, or a labelled study, such as of snapshots.
 
@@ -95,10 +106,10 @@ class RegionFeatures(StoredEstimator):
         self._check_parameters()
         X = X.to_study() if isinstance(X, GLM) else X
         subjects = as_subjects(X, y)
-        labels = np.where(subjects.has_time, subjects.coords["label"].values, "")
-        labels = labels if self.weighting or self.threshold is not None else np.full_like(labels, "")
+        needs_betas = self.weighting is not None or self.threshold is not None
+        labels = np.where(subjects.has_time & needs_betas, subjects.coords["label"].values, "")
         classes = np.array(sorted(set(labels.ravel()) - {""}, key=natural), object)
-        if not classes.size and (self.weighting or self.threshold is not None):
+        if needs_betas and not classes.size:
             raise InputError(
                 "No row has a label, so there are no betas. Fit on a GLM or on snapshots, or give y."
             )
@@ -109,8 +120,11 @@ class RegionFeatures(StoredEstimator):
             raise InputError(
                 f"Smoothing needs a volume, not {geometry.describe(space.geometry)}. Pass smoothing=None."
             )
-        if reference is not None:
-            transforms = checked_transforms(register(X, reference) if transforms is None else transforms)
+        if reference is not None and transforms is None:
+            from dhyper.task.registration import register  # DIPY is slow to import
+
+            transforms = register(X, reference)
+        transforms = None if transforms is None else checked_transforms(transforms)
         subjects = subjects.with_rows(labels != "")
         resampling = Resampling(
             subjects, placements(subjects, space.geometry, transforms), space.cells, space.region
@@ -120,16 +134,10 @@ class RegionFeatures(StoredEstimator):
 
         active = self._active(space.region[covered], strength[covered])
         kept = covered & np.isin(space.region, active)
-        state = xr.Dataset(
-            {
-                "voxel_id": ("voxel", space.cells[kept]),
-                "voxel_region": ("voxel", space.region[kept]),
-                "region": ("region", active),
-                "region_name": (
-                    "region",
-                    np.array([space.names.get(i) or str(i) for i in active.tolist()], object),
-                ),
-            }
+        names = np.array([space.names.get(each) or str(each) for each in active.tolist()], object)
+        state = xr.Dataset({"region": ("region", active), "region_name": ("region", names)})
+        state = state.assign(
+            voxel_id=("voxel", space.cells[kept]), voxel_region=("voxel", space.region[kept])
         )
         if classes.size:
             _warn_of_baseline(betas[:, covered], strength[covered])
@@ -148,7 +156,9 @@ class RegionFeatures(StoredEstimator):
         self._model = Model(settings, state, [xr.Dataset(part | seen_rows(subjects))])
         return self
 
-    def transform(self, X: Any, *, store: StoreLike | None = None, overwrite: bool = False) -> xr.Dataset:
+    def transform(
+        self, X: GLM | xr.Dataset | xr.DataArray, *, store: StoreLike | None = None, overwrite: bool = False
+    ) -> xr.Dataset:
         """A study of X's rows on the active regions' standard voxels; lazy, or written to `store`.
 
         Voxels that a subject does not cover are absent. `fitted` marks the rows that gave the betas.
@@ -181,10 +191,9 @@ class RegionFeatures(StoredEstimator):
         marks = mark_rows(subjects, self._fitted.parts)._asdict()
         if own:
             marks = {"fitted": subjects.has_time}
+            warn(_OWN_LEAKS)
         if POOLED_SCANS in subjects.coords:
             marks[POOLED_SCANS] = subjects.coords[POOLED_SCANS].values
-        if own:
-            warn(_OWN_LEAKS)
         made_by = {"function": "RegionFeatures", "parameters": parameters}
         return derived_study(fields, marks, made_by, store, overwrite=overwrite)
 
@@ -207,9 +216,8 @@ class RegionFeatures(StoredEstimator):
     @property
     def transforms_(self) -> xr.DataArray | None:
         """(subject, row, column), as from `register`; None without a reference."""
-        return (
-            self._fitted.state["transform"].rename(moved="subject") if "moved" in self._fitted.state else None
-        )
+        state = self._fitted.state
+        return state["transform"].rename(moved="subject") if "moved" in state else None
 
     def _over_voxels(self, name: str) -> xr.DataArray | None:
         state = self._fitted.state.assign_coords(geometry=self._fitted.settings["geometry"])
@@ -260,61 +268,67 @@ class RegionFeatures(StoredEstimator):
                     f"weighting='own' has no betas for rows labelled {listing(dict.fromkeys(labels[unknown]))}. "
                     "Select the fitted labels."
                 )
+        elif weighting == "max":
+            weights = state["strength"].values[None]
         else:
-            weights = (state["strength"].values if weighting else np.ones(state.sizes["voxel"], np.float32))[
-                None
-            ]
+            weights = np.ones((1, state.sizes["voxel"]), np.float32)
         shape = json.loads(settings["geometry"])["shape"]
         layout = np.array(
             [state["voxel_region"].values, *np.unravel_index(state["voxel_id"].values, shape)], "int32"
         )
         parts = list(zip(resampling.share(weights), resampling.share(layout), strict=True))
         by_subject = [share(each) for each in np.where(subjects.has_time, choices, -1)]
-        rows, pieces = resampling.rows(), resampling.pieces
 
-        def add(index: int, piece: slice) -> Any:
-            number = pieces.index(piece)
-            return delayed(_weigh_and_smooth)(
-                rows(index, number), by_subject[index], *parts[number], smoothing
-            )
+        def task(index: int, span: slice) -> Delayed:
+            number = resampling.spans.index(span)
+            reader = resampling.reader(index, number)
+            return delayed(_weigh_and_smooth)(reader, by_subject[index], *parts[number], smoothing)
 
-        return lazy_rows("features", subjects.has_time.shape, pieces, add)
+        return lazy_rows("features", subjects.has_time.shape, resampling.spans, task)
 
 
 def _weigh_and_smooth(
-    rows: Resampled,
+    reader: ResampledReader,
     choices: np.ndarray,
     weights: np.ndarray,
     layout: np.ndarray,
     smoothing: float | str | None,
 ) -> np.ndarray:
     """`choices` has each row's place in `weights`, or -1 for an absent row."""
-    x = rows.values * weights[choices[choices >= 0]]
+    x, covered = reader.read()
+    x = x * weights[choices[choices >= 0]]
     if smoothing is not None:
-        smooth_within(x, layout[1:].T, layout[0], rows.covered, smoothing)
+        _smooth_within(x, layout[1:].T, layout[0], covered, smoothing)
     features = np.full((1, len(choices), x.shape[1]), np.nan, np.float32)
-    features[0, choices >= 0] = np.where(rows.covered, x, np.nan)
+    features[0, choices >= 0] = np.where(covered, x, np.nan)
     return features
 
 
 def _learn(resampling: Resampling, codes: list[np.ndarray], n_classes: int) -> tuple[np.ndarray, ...]:
     """Over the cells: whether any subject with betas covers one, its strength, and its (class, cell) betas."""
-    rows, shared = resampling.rows(), [share(each) for each in codes]
+    shared = [share(each) for each in codes]
     subjects = [index for index, own in enumerate(codes) if own.size or not n_classes]
     totals = [
-        tree(sum, [delayed(_sums)(rows(index, number), shared[index], n_classes) for index in subjects])
-        for number in range(len(resampling.pieces))
+        tree(
+            sum,
+            [
+                delayed(_sums)(resampling.reader(index, number), shared[index], n_classes)
+                for index in subjects
+            ],
+        )
+        for number in range(len(resampling.spans))
     ]
     sums, counts = np.concatenate(compute(totals, "Averaging betas"), axis=-1)
     means = (sums / np.maximum(counts, 1)).astype(np.float32)
     return counts[0] > 0, means[0], means[1:]
 
 
-def _sums(rows: Resampled, codes: np.ndarray, n_classes: int) -> np.ndarray:
+def _sums(reader: ResampledReader, codes: np.ndarray, n_classes: int) -> np.ndarray:
     """One subject's strength and betas, and beside them where they count."""
+    x, covered = reader.read()
     member = codes == np.arange(n_classes)[:, None]
-    betas = (member / np.maximum(member.sum(axis=1, keepdims=True), 1)) @ rows.values
-    counts = np.append(True, member.any(axis=1))[:, None] & rows.covered
+    betas = (member / np.maximum(member.sum(axis=1, keepdims=True), 1)) @ x
+    counts = np.append(True, member.any(axis=1))[:, None] & covered
     return np.array([np.vstack([np.abs(betas).max(axis=0, initial=0), betas]), counts])
 
 
@@ -324,3 +338,26 @@ def _warn_of_baseline(betas: np.ndarray, strength: np.ndarray) -> None:
             "The classes' means are nearly the same in most voxels, so the weights show the baseline and not the "
             "response. Fit on a GLM, or ingest with standardize=True."
         )
+
+
+def _smooth_within(
+    x: np.ndarray, points: np.ndarray, region: np.ndarray, covered: np.ndarray, smoothing: float | str
+) -> None:
+    """conv(x m) / conv(m), in place, for each region's mask m of covered voxels. `points` is (voxel, 3)."""
+    for each in np.unique(region[covered]):
+        columns = np.flatnonzero(covered & (region == each))
+        if len(columns) > 1:
+            # The source's 1 / (5 ln N) stands where a Gaussian has its variance.
+            sigma = (5 * np.log(len(columns))) ** -0.5 if isinstance(smoothing, str) else smoothing
+            own = points[columns] - points[columns].min(axis=0)
+            shape = own.max(axis=0) + 1
+            total, step = _blur(np.ones((1, len(own))), own, sigma), max(_BOX_CELLS // shape.prod(), 1)
+            for start in range(0, len(x), step):
+                x[start : start + step, columns] = _blur(x[start : start + step, columns], own, sigma) / total
+
+
+def _blur(x: np.ndarray, points: np.ndarray, sigma: float) -> np.ndarray:
+    box = np.zeros((len(x), *(points.max(axis=0) + 1)), np.float32)
+    box[:, *points.T] = x
+    radius = min(2 * int(np.ceil(sigma)), max(box.shape[1:]))
+    return ndimage.gaussian_filter(box, sigma, mode="constant", radius=radius, axes=(1, 2, 3))[:, *points.T]

@@ -1,38 +1,37 @@
-"""Affine registration of images, or of a study's subjects, to a reference."""
+"""Affine registration of images, or of a study's subjects, to a reference, by normalized mutual information."""
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 from dask import delayed
+from dask.delayed import Delayed
+from dipy.align.imaffine import AffineRegistration, MutualInformationMetric
+from dipy.align.transforms import AffineTransform3D, RigidTransform3D
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
+from scipy import ndimage
 
 from dhyper.core.arrays import to_host
-from dhyper.core.blocks import streams
+from dhyper.core.blocks import Block, join, streams
 from dhyper.core.subjects import BlockReader, Subjects, as_subjects
 from dhyper.core.tasks import compute, share
 from dhyper.errors import InputError, listing, warn
-from dhyper.io.formats import check_map, is_surface, open_map
-from dhyper.io.formats.nifti import NiftiMap
-from dhyper.store.geometry import describe
 from dhyper.store.schema import WHOLE_SCAN
 from dhyper.task.runs import by_scan
+from dhyper.task.standard_space import MATRIX_DIMS, Image, Volume, check_volume, check_volumes, open_volume
 
-MATRIX_DIMS = ("subject", "row", "column")
 _LEAST_SLICES = 8
 _MOST_STRETCH = 1.5
 _LEAST_POSITIVE = 0.9  # of the voxels of a mean image
+_MOST_CELLS = 96  # along the reference's brain; twelve numbers gain nothing from more
+_LEAST_CELLS = 8  # along any axis of a level of the pyramid
+_MOST_STEPS = 100
+
+Registration = tuple[np.ndarray, float, list[str]]  # the matrix, its mutual information, and any warnings
 
 
-class Volume(NamedTuple):
-    name: str
-    values: np.ndarray
-    affine: np.ndarray
-    notes: tuple[str, ...] = ()
-
-
-def register(moving: Any, reference: Any) -> xr.DataArray:
+def register(moving: xr.Dataset | Mapping[str, Image] | Image, reference: Image) -> xr.DataArray:
     """The affine transforms to `reference` that maximise normalized mutual information, subjects in parallel.
 
     moving
@@ -45,20 +44,18 @@ def register(moving: Any, reference: Any) -> xr.DataArray:
     unrelated images to 2.
     """
     target = _usable(open_volume(check_volume(reference, "reference"), "reference"))
-    several = isinstance(moving, Mapping | xr.DataArray)
+    several, shared = isinstance(moving, Mapping | xr.DataArray), share(target)
     if isinstance(moving, xr.Dataset | xr.DataArray):
         subjects = as_subjects(moving)
-        subject_ids, volumes = subjects.ids, _mean_images(moving, subjects)
+        subject_ids, tasks = subjects.ids, _mean_image_tasks(moving, subjects, shared)
     else:
-        images = moving if several else {"": moving}
+        images = moving if isinstance(moving, Mapping) else {"": moving}
         subject_ids = list(map(str, images))
         if not subject_ids or len(set(subject_ids)) < len(subject_ids):
             raise InputError("moving needs one image for each subject, and at least one subject.")
         sources = [check_volume(each, "moving image") for each in images.values()]
-        volumes = [delayed(open_volume)(share(each), "moving image") for each in sources]
-    shared = share(target)
-    found = compute([delayed(_register)(each, shared) for each in volumes], "Registering")
-    matrices, values, notes = zip(*found, strict=True)
+        tasks = [delayed(_register_image)(share(each), shared) for each in sources]
+    matrices, values, notes = zip(*compute(tasks, "Registering"), strict=True)
     for note in dict.fromkeys([*target.notes, *(note for own in notes for note in own)]):
         warn(note)
     coords = {"subject": np.array(subject_ids, object), "nmi": ("subject", np.array(values))}
@@ -66,50 +63,34 @@ def register(moving: Any, reference: Any) -> xr.DataArray:
     return transforms if several else transforms[0].drop_vars("subject")
 
 
-def check_volume(source: Any, what: str) -> Any:
-    """A NIfTI image, in the form that `open_volume` takes on any worker."""
-    if is_surface(source := check_map(source, what)):
-        raise InputError(f"The {what} is a surface, and a NIfTI volume is needed.")
-    return source
+def _register_image(source: Image, reference: Volume) -> Registration:
+    return _register(open_volume(source, "moving image"), reference)
 
 
-def open_volume(source: Any, what: str) -> Volume:
-    image = open_map(source, what)
-    assert isinstance(image, NiftiMap)
-    return Volume(image.name, image.values, image.affine, tuple(image.notes))
-
-
-def check_volumes(subjects: Subjects) -> None:
-    for subject, grid in zip(subjects.ids, subjects.coords["geometry"].values, strict=True):
-        if json.loads(grid)["kind"] != "volume":
-            raise InputError(
-                f"Subject {subject!r} has {describe(grid)}, and only a study of NIfTI images can be mapped to a "
-                "reference."
-            )
-
-
-def _mean_images(study: Any, subjects: Subjects) -> list[Any]:
-    """For each subject, a task argument that arrives as its Volume."""
+def _mean_image_tasks(
+    study: xr.Dataset | xr.DataArray, subjects: Subjects, reference: Delayed
+) -> list[Delayed]:
+    """For each subject, the task that registers its mean image."""
     check_volumes(subjects)
     if (subjects.has_time & (subjects.coords["frame"].values == WHOLE_SCAN)).any():
         raise InputError("Betas show no anatomy. Use register on the study of the runs, for the transforms.")
     if (means := by_scan(study, subjects, "voxel_mean")) is None:
         raise InputError("The mean images are kept beside `bold`, in `voxel_mean`. Pass the whole study.")
     return [
-        delayed(_mean_image)(
+        delayed(_register_mean_image)(
             subjects.reader(index),
-            source.whole(),
-            subjects.voxel_id[index].whole(),
-            subjects.has_voxel[index].whole(),
+            [each.blocks() for each in (source, subjects.voxel_id[index], subjects.has_voxel[index])],
             subjects.coords["geometry"].values[index],
+            reference,
         )
         for index, source in enumerate(streams(means.data))
     ]
 
 
-def _mean_image(
-    reader: BlockReader, by_run: np.ndarray, ids: np.ndarray, present: np.ndarray, geometry: str
-) -> Volume:
+def _register_mean_image(
+    reader: BlockReader, blocks: list[list[Block]], geometry: str, reference: Volume
+) -> Registration:
+    by_run, ids, present = map(join, blocks)
     if not reader.rows.any():
         raise InputError(
             f"Subject {reader.subject!r} has no time points in this selection. Leave the subject out."
@@ -126,7 +107,8 @@ def _mean_image(
     grid = json.loads(geometry)
     values = np.zeros(grid["shape"], np.float32)
     values.flat[ids[present]] = means
-    return Volume(f"The mean image of subject {reader.subject!r}", values, np.array(grid["affine"]))
+    name = f"The mean image of subject {reader.subject!r}"
+    return _register(Volume(name, values, np.array(grid["affine"])), reference)
 
 
 def _usable(volume: Volume) -> Volume:
@@ -143,11 +125,9 @@ def _usable(volume: Volume) -> Volume:
     return volume._replace(values=values)
 
 
-def _register(moving: Volume, reference: Volume) -> tuple[np.ndarray, float, list[str]]:
-    from dhyper.task.affine import best_affine  # DIPY is slow to import
-
+def _register(moving: Volume, reference: Volume) -> Registration:
     moving = _usable(moving)
-    matrix, value = best_affine((moving.values, moving.affine), (reference.values, reference.affine))
+    matrix, value = _best_affine(moving, reference)
     notes, stretch = list(moving.notes), np.linalg.svd(matrix[:3, :3], compute_uv=False)
     if stretch[0] > _MOST_STRETCH or stretch[-1] < 1 / _MOST_STRETCH or np.linalg.det(matrix) < 0:
         notes.append(
@@ -155,3 +135,95 @@ def _register(moving: Volume, reference: Volume) -> tuple[np.ndarray, float, lis
             "has probably failed. Check the header, and that both images have a skull or neither has."
         )
     return matrix, value, notes
+
+
+def _best_affine(moving: Volume, reference: Volume) -> tuple[np.ndarray, float]:
+    """The matrix from `moving`'s millimetres to `reference`'s, and the value reached."""
+    moving, static = _scaled(moving), _cropped(_scaled(reference))
+    extent = (voxel_sizes(static.affine) * static.values.shape).max()
+    step = max(extent / _MOST_CELLS, *(voxel_sizes(each.affine).min() for each in (moving, static)))
+    moving, static = _coarsened(moving, step), _coarsened(static, step)
+    # The optimiser takes all parameters to have one scale. They do, about the centres and in units of the radius.
+    from_moving, from_static = _centring(moving, extent / 4), _centring(static, extent / 4)
+    levels = [each for each in (4, 2) if min(static.values.shape) >= _LEAST_CELLS * each] + [1]
+    matrix = np.eye(4)
+    stages = [(RigidTransform3D(), levels[0]), *((AffineTransform3D(), each) for each in levels)]
+    for transform, level in stages:
+        # DIPY's own pyramid always ends at full size and blurs by voxels, so it is given one level at a time.
+        own, other = _blurred(moving, step * (level - 1) / 2), _coarsened(static, step * level)
+        search = AffineRegistration(
+            metric=_NormalizedMutualInformation(),
+            level_iters=[_MOST_STEPS],
+            sigmas=[0],
+            factors=[1],
+            options={"gtol": 1e-5, "ftol": 1e-6, "maxls": 8},
+            verbosity=0,
+        )
+        found, _, loss = search.optimize(
+            other.values,
+            own.values,
+            transform,
+            None,
+            static_grid2world=from_static @ other.affine,
+            moving_grid2world=from_moving @ own.affine,
+            starting_affine=matrix,
+            moving_mask=np.ones(own.values.shape, np.int32),  # what lies outside the scan is not background
+            ret_metric=True,
+        )
+        matrix = found.affine
+    return np.linalg.solve(matrix @ from_static, from_moving), -float(loss)
+
+
+class _NormalizedMutualInformation(MutualInformationMetric):
+    """(H(A) + H(B)) / H(A, B), from DIPY's histogram. DIPY itself has only H(A) + H(B) - H(A, B)."""
+
+    def distance_and_gradient(self, params: np.ndarray) -> tuple[float, np.ndarray]:
+        if not np.isfinite(super().distance_and_gradient(params)[0]):
+            return 0.0, np.zeros(len(params))
+        joint, slopes = np.asarray(self.histogram.joint), np.asarray(self.histogram.joint_grad)
+        both, both_slope = _entropy(joint, slopes)
+        if not both > 0:  # the volumes do not overlap
+            return 0.0, np.zeros(len(params))
+        (first, first_slope), (second, second_slope) = (_entropy(joint.sum(i), slopes.sum(i)) for i in (0, 1))
+        value = (first + second) / both
+        return -value, -(first_slope + second_slope - value * both_slope) / both
+
+
+def _entropy(shares: np.ndarray, slopes: np.ndarray) -> tuple[float, np.ndarray]:
+    logs = np.log(np.where(shares > 0, shares, 1))
+    return -float((shares * logs).sum()), -np.tensordot(logs, slopes, logs.ndim)
+
+
+def _scaled(volume: Volume) -> Volume:
+    """From 0 to 1. A few extreme voxels would otherwise squeeze all others into one bin."""
+    values = np.asarray(volume.values, float)
+    top = np.quantile(values[values > values.min()], 0.995)
+    return volume._replace(values=np.minimum((values - values.min()) / (top - values.min()), 1))
+
+
+def _cropped(volume: Volume) -> Volume:
+    """Without the empty space, but for a margin."""
+    [box] = ndimage.find_objects((volume.values > 0).view(np.int8))
+    margins = [max((side.stop - side.start) // 10, _LEAST_CELLS // 2) for side in box]
+    box = [
+        slice(max(side.start - more, 0), side.stop + more) for side, more in zip(box, margins, strict=True)
+    ]
+    shift = from_matvec(np.eye(3), [side.start for side in box])
+    return Volume(volume.name, volume.values[*box], volume.affine @ shift)
+
+
+def _coarsened(volume: Volume, step: float) -> Volume:
+    """With voxels of about `step` millimetres, where they were finer."""
+    strides = np.maximum(np.round(step / voxel_sizes(volume.affine)), 1).astype(int)
+    blurred = ndimage.gaussian_filter(volume.values, (strides - 1) / 2)
+    kept = blurred[*(slice(None, None, each) for each in strides)]
+    return Volume(volume.name, kept, volume.affine * [*strides, 1])
+
+
+def _blurred(volume: Volume, width: float) -> Volume:
+    return volume._replace(values=ndimage.gaussian_filter(volume.values, width / voxel_sizes(volume.affine)))
+
+
+def _centring(volume: Volume, unit: float) -> np.ndarray:
+    centre = apply_affine(volume.affine, ndimage.center_of_mass(volume.values))
+    return from_matvec(np.eye(3) / unit, -centre / unit)

@@ -1,8 +1,7 @@
 """Representational similarity analysis on held-out rows: the linear form, and what the deep one builds on."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 import xarray as xr
@@ -11,6 +10,7 @@ from dask import delayed
 from dhyper.core.arrays import to_host
 from dhyper.core.blocks import fetch
 from dhyper.core.decompose import choose_routes, decompose
+from dhyper.core.estimator import PerSubjectEstimator
 from dhyper.core.memory import check_task_memory
 from dhyper.core.shelf import Shelves
 from dhyper.core.subjects import Subjects, as_subjects
@@ -18,28 +18,33 @@ from dhyper.core.summary import Summary, beside
 from dhyper.core.tasks import compute, share
 from dhyper.errors import LeakError, check_count, listing, warn
 from dhyper.store.model import Model
-from dhyper.task.base import StoredEstimator
-from dhyper.task.design import Recipe
-from dhyper.task.folded import CleanedSubjects, Folded, fold_designs
-from dhyper.task.marks import without_near_rows
-from dhyper.task.plans import wanted_conditions
-from dhyper.task.similarity import Patterns, compare_patterns, linear_patterns
+from dhyper.task.design import Conditions, DesignOptions, wanted_conditions
+from dhyper.task.rsa_folds import CleanedSubjects, DesignFolds, estimable, fold_designs, inverse, pairwise
+from dhyper.task.runs import Data, DesignLike, without_near_rows
 
 _DIMS = ("subject", "condition", "other")
 
+
+class Patterns(NamedTuple):
+    """One fold's estimates, each as (condition, row) weights: a pattern over the voxels is weights @ X."""
+
+    train: np.ndarray
+    held: np.ndarray
+
+
 # From a subject's summary, its design and a fold's held rows: the patterns, and the losses of any training.
-Estimate = Callable[[Summary, Folded, np.ndarray], tuple[Patterns, list[float]]]
+FoldMethod = Callable[[Summary, DesignFolds, np.ndarray], tuple[Patterns, list[float]]]
 
 
-class Found(NamedTuple):
+class SubjectResult(NamedTuple):
     """One subject's results."""
 
-    similarity: np.ndarray
+    similarity: np.ndarray  # (condition, condition)
     distances: np.ndarray
     losses: list[list[float]]  # by fold
 
 
-class LinearRSA(StoredEstimator):
+class LinearRSA(PerSubjectEstimator):
     """Similarity and distances between the conditions' GLM betas, over all voxels, for each subject.
 
     Parameters
@@ -63,7 +68,7 @@ class LinearRSA(StoredEstimator):
         self,
         *,
         n_folds: int | None = None,
-        conditions: Sequence[Any] | None = None,
+        conditions: Conditions = None,
         hrf_model: str | None = "glover",
         drift_model: str | None = "cosine",
         high_pass: float = 0.01,
@@ -78,7 +83,7 @@ class LinearRSA(StoredEstimator):
         self.drift_order = drift_order
         self.rank = rank
 
-    def fit(self, X: Any, design: Any = None, *, allow_fitted: bool = False) -> Self:
+    def fit(self, X: Data, design: DesignLike | None = None, *, allow_fitted: bool = False) -> Self:
         """Compare the conditions of a study, of transformed rows, or of plain arrays as one run.
 
         `design` is as for `GLM.fit`. Without it, the study's events are used; or if it has none, its labels.
@@ -86,24 +91,15 @@ class LinearRSA(StoredEstimator):
         """
         check_count("n_folds", self.n_folds, None, least=2)
         check_count("rank", self.rank, None)
-        recipe = Recipe(self.hrf_model, self.drift_model, self.high_pass, self.drift_order).checked()
+        options = DesignOptions(self.hrf_model, self.drift_model, self.high_pass, self.drift_order).checked()
         estimate, stored_as = self._method()
         subjects, wanted = as_subjects(X), wanted_conditions(self.conditions)
         subjects = subjects if allow_fitted else without_near_rows(subjects)
-        conditions, designs = fold_designs(X, subjects, design, recipe, wanted, self.n_folds)
+        conditions, designs = fold_designs(X, subjects, design, options, wanted, self.n_folds)
         subjects = CleanedSubjects.of(subjects, designs)
         if not allow_fitted:
             _check_leak(subjects)
-        routes, n = choose_routes(subjects, self.rank, exact=False), len(conditions)
-        needed = max(route.summary_bytes for route in routes) + 8 * 12 * n * (n + subjects.has_time.shape[1])
-        check_task_memory(needed, f"Comparing {n:,} conditions", "Choose fewer. ")
-        with Shelves() as shelves:
-            shelf = decompose(subjects, routes, shelves)
-            results = [
-                delayed(_compare)(shelf.get(subject), share(own), estimate)
-                for subject, own in zip(subjects.ids, designs, strict=True)
-            ]
-            found = compute(results, "Comparing conditions")
+        found = _compare_subjects(subjects, len(conditions), self.rank, estimate)
         part = xr.Dataset(self._arrays(subjects.ids, found), {"subject": np.array(subjects.ids, object)})
         _warn_of_gaps(subjects.ids, conditions, part["distances"].values)
         state = xr.Dataset(coords={"condition": np.array(conditions, object)})
@@ -111,15 +107,20 @@ class LinearRSA(StoredEstimator):
         self._model = Model(settings, state, [part])
         return self
 
-    def _method(self) -> tuple[Estimate, dict[str, Any]]:
+    def _method(self) -> tuple[FoldMethod, dict[str, object]]:
         """From checked parameters: how a fold is estimated, and the JSON form of any that need one."""
         return _linear, {}
 
-    def _arrays(self, subjects: list[str], found: list[Found]) -> dict[str, Any]:
-        return {name: (_DIMS, np.array([getattr(own, name) for own in found])) for name in Found._fields[:2]}
+    def _arrays(self, subjects: list[str], found: list[SubjectResult]) -> dict[str, xr.Variable]:
+        """The model's arrays."""
+        return {
+            "similarity": xr.Variable(_DIMS, np.array([own.similarity for own in found])),
+            "distances": xr.Variable(_DIMS, np.array([own.distances for own in found])),
+        }
 
     @property
     def conditions_(self) -> list[str]:
+        """The conditions, in the order of the matrices."""
         return list(map(str, self._fitted.state["condition"].values))
 
     @property
@@ -157,25 +158,59 @@ def _group_mean(values: xr.DataArray) -> xr.DataArray:
     return values.sum("subject") / count.where(count > 0)
 
 
-def _linear(summary: Summary, design: Folded, held: np.ndarray) -> tuple[Patterns, list[float]]:
-    return linear_patterns(design.effects, held), []
+def _compare_subjects(
+    subjects: CleanedSubjects, n_conditions: int, rank: int | None, estimate: FoldMethod
+) -> list[SubjectResult]:
+    """Decompose each subject's data, and compare its conditions in a task that takes that summary."""
+    routes, n_rows = choose_routes(subjects, rank, exact=False), subjects.has_time.shape[1]
+    needed = max(route.summary_bytes for route in routes) + 8 * 12 * n_conditions * (n_conditions + n_rows)
+    check_task_memory(needed, f"Comparing {n_conditions:,} conditions", "Choose fewer. ")
+    with Shelves() as shelves:
+        summaries = decompose(subjects, routes, shelves)
+        tasks = [
+            delayed(_compare)(summaries.get(subject), share(design), estimate)
+            for subject, design in zip(subjects.ids, subjects.designs, strict=True)
+        ]
+        return compute(tasks, "Comparing conditions")
 
 
-def _compare(summary: Summary, design: Folded, estimate: Estimate) -> Found:
-    losses = []
+def _linear(summary: Summary, design: DesignFolds, held: np.ndarray) -> tuple[Patterns, list[float]]:
+    """Least squares on the other rows, and on the `held` ones."""
+    sides = (design.effects * side[:, None] for side in (~held, held))
+    return Patterns(*(inverse(effects.T @ effects) @ effects.T for effects in sides)), []
 
-    def fold(held: np.ndarray) -> tuple[np.ndarray, Patterns]:
+
+def _compare(summary: Summary, design: DesignFolds, estimate: FoldMethod) -> SubjectResult:
+    """Cross-validated cosines, and squared distances per voxel; NaN if unknown.
+
+    Both multiply a fold's patterns by those of the other rows, since the errors of two patterns from the same
+    rows are correlated. A cosine is that product over the lengths of the pooled held-out patterns.
+    """
+    effects, losses = design.effects, []
+    total, crossed, count, gram = np.zeros((4, effects.shape[1], effects.shape[1]))
+    pooled = np.zeros(effects.T.shape)
+    for held in design.held():
         patterns, curve = estimate(summary, design, held)
         losses.append(curve)
-        return held, patterns
+        known = estimable(effects[held]) & estimable(effects[~held])
+        products = patterns.train @ _times_gram(summary, patterns.held.T)
+        total += known * pairwise(products)
+        crossed += known * (products + products.T) / 2
+        count += known
+        precision = effects[held].T @ effects[held]
+        gram += precision
+        pooled += precision @ patterns.held
+    pooled = inverse(gram) @ pooled
+    lengths = (pooled * _times_gram(summary, pooled.T).T).sum(axis=1)
+    lengths = np.sqrt(np.where((lengths > 0) & (gram.diagonal() > 0), lengths, np.nan))
+    count[count == 0] = np.nan
+    cosines = (crossed / count / np.outer(lengths, lengths)).clip(-1, 1)
+    np.fill_diagonal(cosines, 1)
+    return SubjectResult(cosines, total / count / summary.n_voxels, losses)
 
-    similarity, distances = compare_patterns(
-        design.effects, map(fold, design.held()), partial(_times, summary)
-    )
-    return Found(similarity, distances / summary.n_voxels, losses)
 
-
-def _times(summary: Summary, columns: np.ndarray) -> np.ndarray:
+def _times_gram(summary: Summary, columns: np.ndarray) -> np.ndarray:
+    """XX' times a (row, column) matrix, for the subject's (row, voxel) data X."""
     return to_host(summary.times(beside(columns, summary)))
 
 

@@ -1,33 +1,60 @@
-"""Each subject's runs, with the events or the design that belongs to each."""
+"""Each subject's runs, with the events that belong to each, and the design that they give."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from dask import delayed
 
-from dhyper.core.blocks import fetch
+from dhyper.core.arrays import Array
+from dhyper.core.blocks import Block, fetch, gather
 from dhyper.core.subjects import Subjects
-from dhyper.errors import InputError, listing
+from dhyper.core.tasks import compute, share
+from dhyper.errors import InputError, listing, warn_some
+from dhyper.guard.identity import carried
+from dhyper.guard.outputs import first_features, recall_marks
 from dhyper.io.events import check_trial_types, stored_table
 from dhyper.io.options import per_run
+from dhyper.io.tables import MISSING
 from dhyper.store.schema import NO_SCAN
 from dhyper.store.select import select
-from dhyper.task.design import Columns, as_columns
-from dhyper.task.events import as_stored, is_events
+from dhyper.task.design import (
+    DesignMatrix,
+    DesignOptions,
+    Events,
+    Regressors,
+    as_regressors,
+    as_stored,
+    is_events,
+    natural,
+    parse_events,
+)
+from dhyper.task.regression import span_with_constant
+
+Data = xr.Dataset | xr.DataArray | Mapping[str, Array] | Sequence[Array]
+# What stands in for a study's events: one table, one for each run, {subject: either}, or another study.
+DesignLike: TypeAlias = Events | DesignMatrix | Sequence | Mapping | xr.Dataset
+T = TypeVar("T")
+
+FAINT = 0.1  # of a regressor's peak: with less in the frames at hand, its beta would be amplified noise
+_FIRST_COLUMNS = 256
 
 
 class Run(NamedTuple):
     """One run of one subject. Its arrays cover the rows that came from a frame, censored or not."""
 
-    scan: int  # its place among the subjects' runs
+    subject: str
+    scan: int  # its place among the runs of all subjects
     place: str  # for messages, as " of run '1' of subject 'a'"
     rows: np.ndarray
     frames: np.ndarray
     present: np.ndarray
     frame_times: np.ndarray  # of every frame from its first to its last
-    design: str | Columns  # events as text, or a row for each of `rows`
+    design: str | Regressors  # events as text, or a row for each of `rows`
     confounds: str | None  # that ingest removed; None if the data do not say which
 
     @property
@@ -36,13 +63,37 @@ class Run(NamedTuple):
         return self.frames - self.frames.min()
 
 
+class RowKey(NamedTuple):
+    """A row of betas or snapshots. The same key is the same row for all subjects."""
+
+    scan: int
+    condition: str
+    trial: int  # from 1 within its run and condition; 0 for all of them
+
+
+class RunDesign(NamedTuple):
+    """The design of one run's present rows."""
+
+    scan: int
+    rows: np.ndarray
+    keys: list[RowKey]
+    onsets: np.ndarray
+    effects: np.ndarray  # (row, key)
+    nuisance: np.ndarray  # (row, column), orthonormal
+    named: set[str]  # the design's conditions, with a beta or without
+
+
+def in_order(keys: Iterable[RowKey]) -> list[RowKey]:
+    return sorted(set(keys), key=lambda key: (key.scan, natural(key.condition), key.trial))
+
+
 def run_table(subjects: Subjects) -> tuple[np.ndarray, list[str]]:
     """The numbers and names of the runs, in the order in which they come."""
     runs = dict(zip(subjects.coords["run"].values.tolist(), subjects.coords["run_name"].values, strict=True))
     return np.array(list(runs), "int32"), list(map(str, runs.values()))
 
 
-def by_scan(data: Any, subjects: Subjects, name: str) -> xr.Variable | None:
+def by_scan(data: Data, subjects: Subjects, name: str) -> xr.Variable | None:
     """One of a study's (subject, scan, ...) coordinates for the subjects' runs, if `data` has it."""
     if not isinstance(data, xr.Dataset) or name not in data.variables or "scan" not in data.dims:
         return None
@@ -54,7 +105,7 @@ def by_scan(data: Any, subjects: Subjects, name: str) -> xr.Variable | None:
     return variable.transpose("subject", "scan", ...)
 
 
-def subject_runs(data: Any, subjects: Subjects, design: Any) -> list[list[Run]]:
+def subject_runs(data: Data, subjects: Subjects, design: DesignLike | None) -> list[list[Run]]:
     """For each subject, the runs of which it has rows. `design` stands in for the study's events."""
     numbers, names = run_table(subjects)
     if isinstance(design, xr.Dataset):
@@ -81,11 +132,8 @@ def subject_runs(data: Any, subjects: Subjects, design: Any) -> list[list[Run]]:
             rows = np.flatnonzero((of_row == number) & (frame[index] >= 0))
             if not subjects.has_time[index, rows].any():
                 continue
-            place, frames, own = (
-                f" of run {names[scan]!r} of subject {subject!r}",
-                frame[index, rows],
-                given[scan],
-            )
+            place = f" of run {names[scan]!r} of subject {subject!r}"
+            frames, own = frame[index, rows], given[scan]
             grid = np.arange(frames.min(), frames.max() + 1)
             times = frame_time[index, rows[0]] + (grid - frames[0]) * t_r[rows[0]]
             if own is None or (design is None and not own):
@@ -101,9 +149,8 @@ def subject_runs(data: Any, subjects: Subjects, design: Any) -> list[list[Run]]:
                     f"The rows{place} are no series of timed frames, so events cannot be placed. "
                     "Pass a study that was ingested with t_r, or a design matrix."
                 )
-            runs.append(
-                Run(scan, place, rows, frames, subjects.has_time[index, rows], times, own, removed[scan])
-            )
+            present = subjects.has_time[index, rows]
+            runs.append(Run(subject, scan, place, rows, frames, present, times, own, removed[scan]))
         by_subject.append(runs)
     every = (run for runs in by_subject for run in runs)
     check_trial_types(
@@ -112,7 +159,67 @@ def subject_runs(data: Any, subjects: Subjects, design: Any) -> list[list[Run]]:
     return by_subject
 
 
-def removed_confounds(data: Any, subjects: Subjects, index: int) -> list[str | None]:
+def for_each_subject(
+    function: Callable[..., tuple[T, list[str]]], runs: list[list[Run]], step: str, *args: object
+) -> list[T]:
+    """Run `function(runs, *args)` in a task for each subject. It gives a result, and warnings to issue here."""
+    found = compute([delayed(function)(share(own), *args) for own in runs], step)
+    warn_some([note for _, notes in found for note in notes], "events and designs")
+    return [result for result, _ in found]
+
+
+def run_designs(
+    runs: list[Run], options: DesignOptions, per: str, wanted: list[str] | None
+) -> tuple[list[RunDesign], list[str]]:
+    """The design of each run, which may be rank-deficient, and any warnings."""
+    notes: list[str] = []
+    return [_run_design(run, options, per, wanted, notes) for run in runs], notes
+
+
+def _run_design(
+    run: Run, options: DesignOptions, per: str, wanted: list[str] | None, notes: list[str]
+) -> RunDesign:
+    if isinstance(run.design, str):
+        events = parse_events(run.design, run.frame_times, run.place, notes)
+        split = (wanted or set(events["trial_type"]) - {MISSING}) if per == "trial" else ()
+        columns = options.regressors(events, run.frame_times, split)
+        values = columns.values[run.on_grid[run.present]]
+    elif per == "trial":
+        raise InputError(
+            "per='trial' needs events. With a design matrix, give each trial a column of its own."
+        )
+    else:
+        columns, values = run.design, run.design.values[run.present]
+    counts: Counter[str] = Counter()
+    keys = {}
+    for column, condition in enumerate(columns.condition):
+        if condition and (wanted is None or condition in wanted):
+            counts[condition] += per == "trial"
+            keys[column] = RowKey(0 if per == "study" else run.scan, condition, counts[condition])
+    size = np.abs(values).max(axis=0)
+    faint = [column for column in keys if size[column] <= FAINT * columns.peak[column]]
+    if named := [keys[column].condition for column in faint if size[column] or isinstance(run.design, str)]:
+        notes.append(
+            f"The response to {listing(dict.fromkeys(named))} all but misses the frames{run.place}, "
+            "which are censored there or end too soon. Such a beta is absent."
+        )
+    shown = [column for column in keys if column not in faint]
+    # A column of round-off, scaled up, would take a direction out of the data.
+    other = size > 1e-9 * columns.peak
+    other[shown] = False
+    confounds = confound_columns(run.confounds, run.frames[run.present], run.place)
+    return RunDesign(
+        run.scan,
+        run.rows[run.present],
+        [keys[column] for column in shown],
+        columns.onset[shown],
+        values[:, shown],
+        span_with_constant(np.hstack([values[:, other], confounds])),
+        {key.condition for key in keys.values()},
+    )
+
+
+def removed_confounds(data: Data, subjects: Subjects, index: int) -> list[str | None]:
     """For each of a subject's runs, the confounds that ingest removed, as text. None where `data` has lost them."""
     numbers, stored = run_table(subjects)[0], by_scan(data, subjects, "confounds")
     tables = [""] * len(numbers) if stored is None else list(map(str, fetch(stored[index].data)))
@@ -157,7 +264,7 @@ def origin(study: xr.Dataset, subjects: Subjects) -> xr.Dataset:
     return study
 
 
-def _given(design: Any, subject: str, names: list[str], in_run: np.ndarray) -> list[Any]:
+def _given(design: Any, subject: str, names: list[str], in_run: np.ndarray) -> list:
     """A subject's table for each run, from one for all rows, a list by run, or {subject: either}."""
     if isinstance(design, xr.DataArray) and "subject" in design.dims:
         design = {each: design.sel(subject=each) for each in design["subject"].values}
@@ -175,7 +282,7 @@ def _given(design: Any, subject: str, names: list[str], in_run: np.ndarray) -> l
         return per_run("design", design, names)
     if len(names) == 1:
         return [design]
-    whole = None if is_events(design) else as_columns(design, "The design")
+    whole = None if is_events(design) else as_regressors(design, "The design")
     if whole is None or len(whole.values) != len(in_run):
         raise InputError(
             f"There are {len(names)} runs. Give a list with a table for each, or one design of {len(in_run)} rows."
@@ -183,8 +290,11 @@ def _given(design: Any, subject: str, names: list[str], in_run: np.ndarray) -> l
     return [whole._replace(values=whole.values[rows]) for rows in in_run.T]
 
 
-def _placed(design: Any, place: str, rows: np.ndarray, run_rows: np.ndarray) -> Columns:
-    columns = design if isinstance(design, Columns) else as_columns(design, f"The design{place}")
+def _placed(
+    design: DesignMatrix | Regressors, place: str, rows: np.ndarray, run_rows: np.ndarray
+) -> Regressors:
+    """A design that has a row for each of `rows`, or for each of the run's, cut to `rows`."""
+    columns = design if isinstance(design, Regressors) else as_regressors(design, f"The design{place}")
     if len(columns.values) == len(run_rows):
         return columns._replace(values=columns.values[np.isin(run_rows, rows)])
     if len(columns.values) != len(rows):
@@ -193,3 +303,35 @@ def _placed(design: Any, place: str, rows: np.ndarray, run_rows: np.ndarray) -> 
             "Give a row for each, censored ones too, but none for frames that ingest skipped."
         )
     return columns
+
+
+def without_near_rows(subjects: Subjects) -> Subjects:
+    """The subjects less the rows that share noise with an earlier fit's.
+
+    Where those are most of a run, they stay, and are marked as fitted.
+    """
+    fitted, near = _marks(subjects) & subjects.has_time
+    if not (fitted | near).any():
+        return subjects
+    has_time, run = subjects.has_time.copy(), subjects.coords["run"].values
+    for index in np.flatnonzero(near.any(axis=1)):
+        for number in np.unique(run[near[index]]):
+            rows = subjects.has_time[index] & (run == number)
+            if fitted[index, rows].any() or near[index, rows].mean() > 0.5:
+                fitted[index, rows] |= near[index, rows]
+            else:
+                has_time[index, rows] = ~near[index, rows]
+    coords = subjects.coords.assign_coords(fitted=(("subject", "time"), fitted))
+    return replace(subjects, coords=coords).with_rows(has_time)
+
+
+def _marks(subjects: Subjects) -> np.ndarray:
+    """`fitted` and `near_fitted`. Plain arrays have lost them, and are known by their values."""
+    if subjects.numbered or "fitted" in subjects.coords:
+        return np.array([carried(subjects, name) for name in ("fitted", "near_fitted")])
+    tasks = [delayed(_first_features)(source.covering(0, _FIRST_COLUMNS)) for source in subjects.data]
+    return recall_marks(compute(tasks, "Checking for leaks"))
+
+
+def _first_features(blocks: list[Block]) -> np.ndarray:
+    return first_features(gather(blocks, np.arange(min(blocks[-1].stop, _FIRST_COLUMNS))))

@@ -3,37 +3,56 @@
 from collections import Counter
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 from dask import delayed
+from dask.delayed import Delayed
 from scipy.ndimage import gaussian_filter1d
 from scipy.signal import find_peaks
 
-from dhyper.core.pieces import chosen_rows
+from dhyper.core.arrays import Array, take, to_host
 from dhyper.core.quality import NO_ROW_ID
-from dhyper.core.subjects import Subjects, as_subjects
-from dhyper.core.tasks import compute, share
+from dhyper.core.subjects import BlockReader, Subjects, as_subjects
+from dhyper.core.tasks import share
 from dhyper.errors import InputError, check_count, check_positive, listing, warn_some
 from dhyper.guard.marks import scan_fingerprints
 from dhyper.io.tables import MISSING
 from dhyper.store.location import StoreLike
 from dhyper.store.new_store import check_target
 from dhyper.store.schema import NO_SCAN, POOLED_SCANS, WHOLE_SCAN
-from dhyper.task.base import region_table
-from dhyper.task.derived import derived_study, keyed_rows
-from dhyper.task.design import Columns, Recipe, as_columns
-from dhyper.task.events import RESPONSE_SECONDS, parse_events
-from dhyper.task.plans import Key, check_conditions, in_order, wanted_conditions
-from dhyper.task.runs import Run, by_scan, run_table, subject_runs
+from dhyper.task.derived import derived_study, keyed_rows, lazy_rows, region_table, voxel_slices
+from dhyper.task.design import (
+    RESPONSE_SECONDS,
+    Conditions,
+    DesignMatrix,
+    DesignOptions,
+    Regressors,
+    as_regressors,
+    check_conditions,
+    parse_events,
+    wanted_conditions,
+)
+from dhyper.task.runs import (
+    Data,
+    DesignLike,
+    RowKey,
+    Run,
+    by_scan,
+    for_each_subject,
+    in_order,
+    run_table,
+    subject_runs,
+)
 
 _HEIGHT, _PROMINENCE = 0.1, 0.05  # of a regressor's maximum; without them, round-off makes peaks
 _OF_VOXELS = ("subject", "data_set", "space_id", "geometry", "has_voxel", "voxel_id", "voxel_region")
 _WHERE_ABSENT = {"scan_id": NO_SCAN, "frame": WHOLE_SCAN, "row_id": NO_ROW_ID, "frame_time": np.nan}
 
 
-class _Rule(NamedTuple):
+class _Options(NamedTuple):
     conditions: list[str] | None
     sigma: float
     lag: float | None
@@ -41,7 +60,7 @@ class _Rule(NamedTuple):
     hrf_model: str | None
 
 
-def select_snapshots(design: Any, *, sigma: float = 1.0) -> xr.DataArray:
+def select_snapshots(design: DesignMatrix, *, sigma: float = 1.0) -> xr.DataArray:
     """The frames at which a condition's smoothed regressor peaks, in order, with a coordinate `condition`.
 
     `design` is one run's (time, regressor) table, as from `design_matrix`; frames count from its first row.
@@ -49,7 +68,7 @@ def select_snapshots(design: Any, *, sigma: float = 1.0) -> xr.DataArray:
     condition that follow closely. A frame that two conditions claim is left out, with a warning.
     """
     check_positive("sigma", sigma)
-    claims = _column_peaks(as_columns(design, "The design"), sigma)
+    claims = _column_peaks(as_regressors(design, "The design"), sigma)
     notes = [f"Condition {name!r} has no peak, so no snapshot." for name, own in claims.items() if not own]
     disputed = _disputed(claims, "", notes)
     warn_some(notes, "events and designs")
@@ -61,10 +80,10 @@ def select_snapshots(design: Any, *, sigma: float = 1.0) -> xr.DataArray:
 
 
 def snapshots(
-    study: Any,
+    study: Data,
     *,
-    design: Any = None,
-    conditions: Any = None,
+    design: DesignLike | None = None,
+    conditions: Conditions = None,
     sigma: float = 1.0,
     lag: float | None = None,
     window: int = 1,
@@ -95,17 +114,18 @@ def snapshots(
         isinstance(lag, bool) or not isinstance(lag, Real) or not np.isfinite(float(lag))
     ):
         raise InputError(f"lag must be a number of seconds or None, not {lag!r}.")
-    Recipe(hrf_model).checked()
-    rule = _Rule(wanted_conditions(conditions), float(sigma), lag and float(lag), int(window), hrf_model)
+    DesignOptions(hrf_model).checked()
+    options = _Options(
+        wanted_conditions(conditions), float(sigma), lag and float(lag), int(window), hrf_model
+    )
     if store is not None:
         check_target(store, "study", overwrite=overwrite)
     subjects = as_subjects(study)
-    results = [delayed(_subject_rows)(share(runs), rule) for runs in subject_runs(study, subjects, design)]
-    found = compute(results, "Finding the snapshots")
-    warn_some([note for _, notes in found for note in notes], "events and designs")
-    keys = in_order(key for own, _ in found for key in own)
-    check_conditions(rule.conditions, {key.condition for key in keys})
-    windows = np.array([[own.get(key, [-1] * window) for key in keys] for own, _ in found])
+    runs = subject_runs(study, subjects, design)
+    found = for_each_subject(_subject_rows, runs, "Finding the snapshots", options)
+    keys = in_order(key for own in found for key in own)
+    check_conditions(options.conditions, {key.condition for key in keys})
+    windows = np.array([[own.get(key, [-1] * window) for key in keys] for own in found])
     marks = {}
     for name in ("fitted", "near_fitted"):
         if name in subjects.coords:
@@ -118,15 +138,15 @@ def snapshots(
             for own, content in zip(scans, scan_fingerprints(subjects), strict=True)
         ]
         marks[POOLED_SCANS] = np.array(ids, object)
-    made_by = {"function": "snapshots", "parameters": rule._asdict()}
+    made_by = {"function": "snapshots", "parameters": options._asdict()}
     return derived_study(_fields(study, subjects, keys, windows), marks, made_by, store, overwrite=overwrite)
 
 
-def _fields(study: Any, subjects: Subjects, keys: list[Key], windows: np.ndarray) -> dict[str, Any]:
+def _fields(study: Data, subjects: Subjects, keys: list[RowKey], windows: np.ndarray) -> dict[str, Array]:
     rows = windows[..., windows.shape[2] // 2]
     numbers, names = run_table(subjects)
     scans = sorted({key.scan for key in keys})
-    fields: dict[str, Any] = {
+    fields: dict[str, Array] = {
         name: subjects.coords[name].data for name in _OF_VOXELS if name in subjects.coords
     }
     fields |= {name: each.data for name, each in region_table(subjects).items()}
@@ -138,7 +158,7 @@ def _fields(study: Any, subjects: Subjects, keys: list[Key], windows: np.ndarray
             fields[name] = each.isel(scan=scans).data
     labels = np.where(rows >= 0, np.array([key.condition for key in keys], object), "")
     fields |= {
-        "bold": chosen_rows(subjects, windows),
+        "bold": _mean_rows(subjects, windows),
         "label": labels,
         "has_time": rows >= 0,
         "scan": numbers[scans],
@@ -146,24 +166,47 @@ def _fields(study: Any, subjects: Subjects, keys: list[Key], windows: np.ndarray
     return fields | keyed_rows(keys, numbers, names)
 
 
-def _of_rows(subjects: Subjects, name: str, rows: np.ndarray, absent: Any) -> np.ndarray:
+def _of_rows(subjects: Subjects, name: str, rows: np.ndarray, absent: float) -> np.ndarray:
     return np.where(rows >= 0, np.take_along_axis(subjects.coords[name].values, rows, 1), absent)
 
 
-def _subject_rows(runs: list[Run], rule: _Rule) -> tuple[dict[Key, list[int]], list[str]]:
+def _mean_rows(subjects: Subjects, windows: np.ndarray) -> da.Array:
+    """Lazily, the mean of each window of rows. `windows` is (subject, snapshot, row), and -1 for no row."""
+    own = [share(each) for each in windows]
+
+    def task(index: int, span: slice) -> Delayed:
+        return delayed(_read_means)(subjects.reader(index, span), span, own[index])
+
+    return lazy_rows("snapshots", windows.shape[:2], voxel_slices(subjects.data, windows.shape[1]), task)
+
+
+def _read_means(reader: BlockReader, span: slice, rows: np.ndarray) -> np.ndarray:
+    found = np.full((len(rows), span.stop - span.start), np.nan, np.float32)
+    places, counts = np.cumsum(reader.rows)[rows] - 1, (rows >= 0).sum(axis=1, keepdims=True)
+    for columns, x, _ in reader.cells() if counts.any() else ():
+        total = np.zeros((len(rows), len(columns)))
+        for place, used in zip(places.T, rows.T >= 0, strict=True):
+            total[used] += to_host(take(x, place[used], 0))
+        found[:, columns - span.start] = total / np.where(counts, counts, np.nan)
+    return found[None]
+
+
+def _subject_rows(runs: list[Run], options: _Options) -> tuple[dict[RowKey, list[int]], list[str]]:
     """The study's rows in the window of each of a subject's snapshots, and any warnings."""
-    rows: dict[Key, list[int]] = {}
-    around = range(-(rule.window // 2), rule.window // 2 + 1)
+    rows: dict[RowKey, list[int]] = {}
+    around = range(-(options.window // 2), options.window // 2 + 1)
     notes: list[str] = []
     for run in runs:
         if isinstance(run.design, str):
-            claims = _event_frames(run, rule, notes)
-        elif rule.lag is not None:
+            claims = _event_frames(run, options, notes)
+        elif options.lag is not None:
             raise InputError("lag counts from onsets, so it needs events and not a design matrix.")
         else:
-            peaks = _column_peaks(run.design, rule.sigma)
+            peaks = _column_peaks(run.design, options.sigma)
             claims = {
-                name: run.on_grid[peaks[name]].tolist() for name in rule.conditions or peaks if name in peaks
+                name: run.on_grid[peaks[name]].tolist()
+                for name in options.conditions or peaks
+                if name in peaks
             }
             if flat := [name for name, own in claims.items() if not own]:
                 notes.append(
@@ -181,26 +224,26 @@ def _subject_rows(runs: list[Run], rule: _Rule) -> tuple[dict[Key, list[int]], l
         for name, own in claims.items():
             for trial, frame in enumerate(own, 1):
                 if frame in row_at and frame not in disputed:
-                    rows[Key(run.scan, name, trial)] = [row_at.get(frame + step, -1) for step in around]
+                    rows[RowKey(run.scan, name, trial)] = [row_at.get(frame + step, -1) for step in around]
     return rows, notes
 
 
-def _event_frames(run: Run, rule: _Rule, notes: list[str]) -> dict[str, list[int]]:
+def _event_frames(run: Run, options: _Options, notes: list[str]) -> dict[str, list[int]]:
     """Each condition's snapshots as places in the run's frame times, which they may overshoot."""
     assert isinstance(run.design, str)
     events = parse_events(run.design, run.frame_times, run.place, notes).assign(modulation=1.0)
     kinds = events["trial_type"]
-    events = events[kinds.isin(rule.conditions) if rule.conditions else kinds != MISSING]
+    events = events[kinds.isin(options.conditions) if options.conditions else kinds != MISSING]
     first, t_r = run.frame_times[0], run.frame_times[1] - run.frame_times[0]
-    if rule.lag is not None:
-        nearest = np.floor((events["onset"] + rule.lag - first) / t_r + 0.5 + 1e-9).astype(int)
+    if options.lag is not None:
+        nearest = np.floor((events["onset"] + options.lag - first) / t_r + 0.5 + 1e-9).astype(int)
         claims = {str(name): sorted(set(own)) for name, own in nearest.groupby(events["trial_type"])}
         advice = "Events of one condition that fall on one frame share it."
     else:
         # Whole responses, so that the ends of the run neither make a peak nor hide one.
         margin = int(np.ceil(2 * RESPONSE_SECONDS / t_r))
         times = first + t_r * np.arange(-margin, len(run.frame_times) + margin)
-        peaks = _column_peaks(Recipe(rule.hrf_model, None).columns(events, times), rule.sigma)
+        peaks = _column_peaks(DesignOptions(options.hrf_model, None).regressors(events, times), options.sigma)
         claims = {name: [frame - margin for frame in own] for name, own in peaks.items()}
         advice = (
             "Responses that are close merge, and a weak one is passed over. For a frame per event, give lag=."
@@ -214,7 +257,7 @@ def _event_frames(run: Run, rule: _Rule, notes: list[str]) -> dict[str, list[int
     return claims
 
 
-def _column_peaks(columns: Columns, sigma: float) -> dict[str, list[int]]:
+def _column_peaks(columns: Regressors, sigma: float) -> dict[str, list[int]]:
     return {name: _peaks(columns.values[:, n], sigma) for n, name in enumerate(columns.condition) if name}
 
 

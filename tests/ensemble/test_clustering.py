@@ -15,8 +15,8 @@ from dhyper import InputError, TooLargeError
 from dhyper import TwoKernelSpectralClustering as TKSC
 from dhyper import WeightedSpectralClusterEnsemble as WSCE
 from dhyper.core.arrays import to_host
-from dhyper.ensemble.clustering import k_means, matched_noise
-from dhyper.ensemble.spectral import _top_eigenvectors, _unit_rows
+from dhyper.ensemble.consensus import matched_noise
+from dhyper.ensemble.spectral import _top_eigenvectors, _unit_rows, k_means
 
 BOTH = pytest.mark.parametrize("kind", [TKSC, WSCE])
 

@@ -27,9 +27,9 @@ import dhyper
 from dhyper import DataWarning, InputError, LeakError, TooLargeError
 from dhyper import MultiRegionClassifier as Classifier
 from dhyper import MultiRegionEnsemble as Ensemble
-from dhyper.ensemble import agreement, evidence
+from dhyper.ensemble import agreement, consensus
 
-ARCHIVE = Path(__file__).parent / "fixtures/format-1/ensembles.zip"
+ARCHIVE = Path(__file__).parents[1] / "fixtures/format-1/ensembles.zip"
 NULLS = ["excess", "shuffled"]
 
 
@@ -61,7 +61,7 @@ def test_three_informative_regions_of_twenty(seed):
 
 
 def test_ensemble_equals_the_dense_version(monkeypatch):
-    monkeypatch.setattr(evidence, "_MEMBERS_PER_TASK", 2)  # a tree of two levels
+    monkeypatch.setattr(consensus, "_MEMBERS_PER_TASK", 2)  # a tree of two levels
     x, _, region = small()
     order = np.random.default_rng(0).permutation(len(region))
     model = Ensemble(4, weighting="modularity").fit(x[:, order], region=region[order])

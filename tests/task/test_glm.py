@@ -233,7 +233,7 @@ def test_a_saved_model_and_its_study_are_the_same(task, model, tmp_path):
 
 def test_format_1_gives_the_right_values(tmp_path):
     """The model was fitted on these values with noise_model="ar1", and is never written again."""
-    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "format-1" / "glm.zip", tmp_path)
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures" / "format-1" / "glm.zip", tmp_path)
     loaded, time = dhyper.load_model(tmp_path / "glm.zarr"), np.arange(24)[:, None]
     y, design = np.sin(time**2 * [1, 2] / 30), np.cos(time * [0.5, 1, 0])
     with pytest.warns(DataWarning, match="too large on fMRI.*fit again"):

@@ -1,5 +1,6 @@
-"""What this package's estimators share: being a fitted model over a study's voxels, and storing it."""
+"""The base of estimators whose fit can be saved to a store and loaded from it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,6 @@ import xarray as xr
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
@@ -15,7 +15,7 @@ from dhyper.store.new_store import NewStore
 
 
 class StoredEstimator(BaseEstimator):
-    """All that a fit learns is in `_model`, which has one part."""
+    """All that a fit learns is in `_model`. `load_model` sets that, and then calls `_restore`."""
 
     _model: Model
 
@@ -28,34 +28,36 @@ class StoredEstimator(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
         return self._model
 
+    def _settings(self, **stored_as: object) -> dict[str, Any]:
+        """A model's settings. `stored_as` has the JSON form of any parameter that needs one."""
+        given = self.get_params(deep=False) | stored_as
+        plain = {name: each.item() if isinstance(each, np.generic) else each for name, each in given.items()}
+        return {"estimator": type(self).__name__, "parameters": plain}
+
+    def _model_to_save(self) -> Model:
+        return self._fitted
+
+    def _restore(self, feature_map: Callable | None) -> None:
+        if feature_map is not None:
+            raise InputError(f"A {type(self).__name__} takes no feature_map.")
+
+    def save(self, store: StoreLike, *, overwrite: bool = False) -> None:
+        """Write the model to a Zarr store, from which `dhyper.load_model` reads it."""
+        model = self._model_to_save()
+        with NewStore(store, "model", overwrite=overwrite, by_workers=False) as new_store:
+            location = write_model(new_store, model)
+        if location == model.source:  # its lazy arrays read from the store that was just replaced
+            self._model = read_model(location)
+
+
+class PerSubjectEstimator(StoredEstimator):
+    """An estimator whose model has arrays for each subject, all in one part."""
+
     @property
     def _part(self) -> xr.Dataset:
         return self._fitted.parts[0]
 
     @property
     def subjects_(self) -> list[str]:
+        """The ids of the subjects that were fitted."""
         return list(map(str, self._part["subject"].values))
-
-    def _settings(self, **stored_as: Any) -> dict[str, Any]:
-        """A model's settings. `stored_as` has the JSON form of any parameter that needs one."""
-        given = self.get_params(deep=False) | stored_as
-        plain = {name: each.item() if isinstance(each, np.generic) else each for name, each in given.items()}
-        return {"estimator": type(self).__name__, "parameters": plain, "one_layout": True}
-
-    def _restore(self, feature_map: Any) -> None:
-        if feature_map is not None:
-            raise InputError(f"A {type(self).__name__} takes no feature_map.")
-
-    def save(self, store: StoreLike, *, overwrite: bool = False) -> None:
-        """Write the model to a Zarr store, from which `dhyper.load_model` reads it."""
-        model = self._fitted
-        with NewStore(store, "model", overwrite=overwrite, by_workers=False) as new_store:
-            location = write_model(new_store, model)
-        if location == model.source:
-            self._model = read_model(location)
-
-
-def region_table(subjects: Subjects) -> dict[str, xr.Variable]:
-    """The names of the subjects' regions and surfaces, where it has them."""
-    names = [name for name in ("region", "region_name", "structure") if name in subjects.coords]
-    return {name: subjects.coords[name].variable.to_base_variable() for name in names}

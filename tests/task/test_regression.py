@@ -5,8 +5,15 @@ import pytest
 from scipy.linalg import block_diag
 from task_data import ar1_noise, generalized_least_squares
 
-from dhyper.task.noise import MOST_BANDS, Residuals, on_grid
-from dhyper.task.regression import Regression, inflation, span_with_constant, without
+from dhyper.task.regression import (
+    MOST_BANDS,
+    Regression,
+    Residuals,
+    inflation,
+    on_grid,
+    span_with_constant,
+    without,
+)
 
 FRAMES = [np.arange(30), np.delete(np.arange(40), [1, 5, 6, 7, 20, 22, 38])]
 

@@ -11,7 +11,7 @@ from scipy import ndimage
 
 import dhyper
 from dhyper import DataWarning, InputError, register
-from dhyper.task.affine import _NormalizedMutualInformation
+from dhyper.task.registration import _NormalizedMutualInformation
 
 BRAIN = points()[head(points()) > 0.2]
 GRID = (22, 24, 19), from_matvec(np.diag([-3.6, 3.6, 4]), [38, -41, -36])

@@ -20,8 +20,7 @@ from task_data import ar1_noise
 
 import dhyper
 from dhyper import DataWarning, DeepRSA, InputError, LeakError, LinearRSA, TooLargeError
-from dhyper.deep.rsa_fold import batch_loss
-from dhyper.task.similarity import elastic_net
+from dhyper.deep.rsa import batch_loss, elastic_net
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs the torch extra")
 C, RUN = 5, np.repeat([1, 2, 3], 40)
@@ -312,7 +311,7 @@ def format_1_data():
 
 def test_format_1_gives_the_right_values(tmp_path):
     """The deep model had no rounds and next to no penalty. They are never written again."""
-    shutil.unpack_archive(Path(__file__).parent / "fixtures/format-1/rsa.zip", tmp_path)
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/format-1/rsa.zip", tmp_path)
     half, (x, design) = np.arange(24) // 12, format_1_data()
     betas = np.linalg.lstsq(cleaned(design, half), cleaned(x, half))[0]
     for name in ("linear", "deep"):

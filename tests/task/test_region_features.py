@@ -19,9 +19,9 @@ from sklearn.naive_bayes import GaussianNB
 
 import dhyper
 from dhyper import DataWarning, InputError, LeakError, RegionFeatures, select, to_samples
-from dhyper.core import resample
+from dhyper.task import standard_space
 
-ARCHIVE = Path(__file__).parent / "fixtures/format-1/region-features.zip"
+ARCHIVE = Path(__file__).parents[1] / "fixtures/format-1/region-features.zip"
 LABELS = np.array(["c10", "c2", "c2", "", "c10", "c3"] * 2)
 TRUE = {"a": position(1), "b": position(2)}
 GRIDS = {
@@ -111,7 +111,7 @@ def test_the_same_on_any_scheduler_chunking_and_device(study, client, monkeypatc
     with dask.config.set(scheduler="threads"):
         expected = features(study)
         moved = features(dhyper.to_device(study, on_device(np.zeros(1))))
-    monkeypatch.setattr(resample, "block_width", lambda *_: 500)
+    monkeypatch.setattr(standard_space, "block_width", lambda *_: 500)
     other = study.isel(subject=[1, 0], voxel=slice(None, None, -1)).chunk(voxel=300)
     for found in (moved, features(other)[::-1]):
         np.testing.assert_allclose(found, expected, atol=1e-5)
