@@ -1,55 +1,60 @@
-"""The commands that fit a model or apply one."""
+"""The commands that fit, size, compare and apply aligners."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import dhyper
-from dhyper.cli.cluster import Compute, compute_options, device_option
-from dhyper.cli.info import describe_shared
-from dhyper.cli.methods import Code, make_estimator, method_options
-from dhyper.cli.options import Count, Several, Store, overwrite
-from dhyper.cli.reporting import alignment_report, name_of, report_options, start_report
-from dhyper.cli.terminal import show
+from dhyper.cli.cluster import Compute, compute_options, planned_workers
+from dhyper.cli.info import describe_shared, function_of
+from dhyper.cli.methods import METHODS_HELP, make_estimators, method_option, parameter_options
+from dhyper.cli.options import (
+    Count,
+    StorePath,
+    Words,
+    check_options,
+    device_option,
+    feature_map_option,
+    overwrite,
+    report_options,
+    wanted_checks,
+)
+from dhyper.cli.terminal import one_line, show
+from dhyper.report.text import counted
 
 if TYPE_CHECKING:
     from dhyper.store.location import Location
+
 
 _WINDOW = 9
 window_option = click.option(
     "--window", type=Count(), default=_WINDOW, show_default=True, help="Rows in a matched segment."
 )
+hold_out_option = click.option(
+    "--hold-out-runs", type=Words(), help="Runs to score on and not fit, by number or name."
+)
 null_option = click.option("--no-null", is_flag=True, help="Skip the null and its fits.")
 _DEMO: dict[str, Any] = {"n_subjects": 8, "n_times": 600, "n_voxels": 2000, "n_components": 8, "noise": 10.0}
 
 
-def check_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The flags that turn off `transform`'s checks. One that is not given arrives as None."""
-    scale = "Accept data on another scale than the fit's."
-    people = "Accept subjects who seem to be other people than the fitted ones."
-    command = click.option("--no-check-people", is_flag=True, default=None, help=people)(command)
-    return click.option("--no-check-scale", is_flag=True, default=None, help=scale)(command)
-
-
-def wanted_checks(flags: dict[str, Any]) -> dict[str, bool]:
-    return {name: not flags[f"no_{name}"] for name in ("check_scale", "check_people")}
-
-
 @click.command()
-@click.argument("study", type=Store())
-@click.argument("out", type=Store())
-@click.option("--hold-out-runs", type=Several(), help="Runs to score on and not fit, by number or name.")
+@click.argument("study", type=StorePath())
+@click.argument("out", type=StorePath())
+@hold_out_option
 @window_option
 @null_option
-@method_options
+@method_option
+@parameter_options
 @report_options
 @overwrite
 @device_option
 @compute_options
 def align(
-    study: "Location",
-    out: "Location",
+    study: Location,
+    out: Location,
     hold_out_runs: list[str] | None,
     window: int,
     no_null: bool,
@@ -66,59 +71,62 @@ def align(
     Writes model.zarr, shared.zarr, scores.tsv and report.html into the folder OUT. Without --hold-out-runs, the
     model is fitted on all of STUDY and the scores are cross-validated.
     """
-    from dhyper.cli.job import Job
-    from dhyper.cli.results import MODEL, REPORT, SHARED, TABLE, Folder
+    from dhyper.cli.job import Job, alignment_report, start_report
+    from dhyper.cli.results import MODEL, REPORT, SHARED, TABLE, ResultsFolder, name_of
 
-    estimator = make_estimator(method, parameters)
+    estimator = make_estimators([method], parameters)[method]
     data = dhyper.open_study(study)
-    folder = Folder(
+    folder = ResultsFolder(
         out, [MODEL, SHARED, TABLE, REPORT], overwrite=overwrite, command="align", no_report=no_report
     )
     job = Job.plan(method, estimator, data, hold_out_runs, window, null=not no_null)
-    evidence = start_report(data, no_report, draw_on or parameters["meshes"])
+    report = start_report(data, no_report, draw_on or parameters["meshes"])
     with folder:
         with compute.running():
-            outcome = job.on(device).run(folder.staging, study, evidence)
-        if evidence:
+            outcome = job.on(device).run(folder.staging, study, report)
+        if report:
             heading = f"Alignment of {name_of(study)}"
-            folder.add_report(lambda: alignment_report(heading, outcome.facts, job, outcome.tables, evidence))
-    outcome.show(out, report=not no_report)
+            folder.add_report(lambda: alignment_report(heading, outcome.facts, job, outcome.tables, report))
+    outcome.show()
+    show(folder.listed())
 
 
 @click.command()
-@click.argument("out", type=Store(), default="dhyper-demo")
+@click.argument("out", type=StorePath(), default="dhyper-demo")
 @overwrite
 @device_option
 @compute_options
-def demo(out: "Location", overwrite: bool, device: str, compute: Compute) -> None:
+def demo(out: Location, overwrite: bool, device: str, compute: Compute) -> None:
     """Simulate a study, align it and score it.
 
     Writes study.zarr and the results of `align` into the folder OUT (by default dhyper-demo).
     """
-    from dhyper.cli.info import function_of
-    from dhyper.cli.job import Job
-    from dhyper.cli.results import MODEL, REPORT, SHARED, STUDY, TABLE, Folder
-    from dhyper.report.evidence import Evidence
+    from dhyper.cli.job import Job, alignment_report
+    from dhyper.cli.results import MODEL, REPORT, SHARED, STUDY, TABLE, ResultsFolder
+    from dhyper.report.alignment import ReportData
 
     if (out / STUDY).kind() == "study" and function_of((out / STUDY).attributes() or {}) != "simulate":
         raise FileExistsError(f"{out / STUDY} is not a simulation, so it is left alone. Use another folder.")
-    folder = Folder(out, [STUDY, MODEL, SHARED, TABLE, REPORT], overwrite=overwrite, command="align")
+    folder = ResultsFolder(out, [STUDY, MODEL, SHARED, TABLE, REPORT], overwrite=overwrite, command="align")
     with folder:
         with compute.running():
             study = dhyper.simulate((folder.staging / STUDY).url, **_DEMO)
-            job = Job.plan("regularized", make_estimator("regularized", {}), study, ["2"], _WINDOW, null=True)
-            evidence = Evidence(study)
-            outcome = job.on(device).run(folder.staging, out / STUDY, evidence)
+            job = Job.plan(
+                "regularized", dhyper.RegularizedHyperalignment(), study, ["2"], _WINDOW, null=True
+            )
+            report = ReportData(study)
+            outcome = job.on(device).run(folder.staging, out / STUDY, report)
         planted = "{n_components} shared components under noise, in {n_voxels:,} voxels".format(**_DEMO)
         facts, heading = {"Simulated": planted} | outcome.facts, "Alignment of a simulated study"
-        folder.add_report(lambda: alignment_report(heading, facts, job, outcome.tables, evidence))
-    outcome._replace(facts=facts).show(out)
+        folder.add_report(lambda: alignment_report(heading, facts, job, outcome.tables, report))
+    outcome._replace(facts=facts).show()
+    show(folder.listed())
 
 
 @click.command()
-@click.argument("model", type=Store())
-@click.argument("study", type=Store())
-@click.argument("out", type=Store())
+@click.argument("model", type=StorePath())
+@click.argument("study", type=StorePath())
+@click.argument("out", type=StorePath())
 @click.option(
     "--min-coverage",
     type=click.FloatRange(0, 1),
@@ -126,33 +134,34 @@ def demo(out: "Location", overwrite: bool, device: str, compute: Compute) -> Non
     show_default=True,
     help="The least share of a subject's fitted voxels that STUDY must have.",
 )
-@click.option("--feature-map", type=Code(), help="The one that a generalized model was fitted with.")
+@feature_map_option
 @check_options
 @overwrite
 @device_option
 @compute_options
 def transform(
-    model: "Location",
-    study: "Location",
-    out: "Location",
+    model: Location,
+    study: Location,
+    out: Location,
     min_coverage: float,
-    feature_map: Any,
+    feature_map: object,
     overwrite: bool,
     device: str,
     compute: Compute,
-    **flags: Any,
+    **flags: bool | None,
 ) -> None:
     """Map a study into a model's shared space.
 
     STUDY holds subjects that MODEL knows. OUT is the store to write, such as shared.zarr.
     """
+    from dhyper.align.base import Aligner
     from dhyper.cli.job import made_by, on_device
     from dhyper.cli.results import check_outside_stores, write_shared
     from dhyper.store.new_store import check_target
     from dhyper.store.study import SHARED_KIND
 
     fitted, data = dhyper.load_model(model.url, feature_map=feature_map), dhyper.open_study(study)
-    if not type(fitted).__module__.startswith(("dhyper.align.", "dhyper.deep.hyperalignment")):
+    if not isinstance(fitted, Aligner):
         raise click.UsageError(f"{model} holds a {type(fitted).__name__}, and an aligner is needed.")
     check_outside_stores(out)
     check_target(out, SHARED_KIND, overwrite=overwrite)
@@ -160,3 +169,132 @@ def transform(
         shared = fitted.transform(on_device(data, device), min_coverage=min_coverage, **wanted_checks(flags))
         write_shared(shared, out, made_by(fitted, study), overwrite=overwrite)
     show(describe_shared(out))
+
+
+@click.command()
+@click.argument("study", type=StorePath())
+@click.argument("out", type=StorePath())
+@click.option("--methods", type=Words(), required=True, help=f"The aligners, {METHODS_HELP}.")
+@hold_out_option
+@click.option("--folds", type=Count(2), help="Use this many contiguous folds. [default: one for each run]")
+@click.option(
+    "--metric",
+    type=click.Choice(["segment_matching", "isc", "decoding"]),
+    help="[default: decoding if the rows have classes, else segment_matching]",
+)
+@window_option
+@null_option
+@parameter_options
+@report_options
+@overwrite
+@device_option
+@compute_options
+def compare(
+    study: Location,
+    out: Location,
+    methods: list[str],
+    hold_out_runs: list[str] | None,
+    folds: int | None,
+    metric: str | None,
+    window: int,
+    no_null: bool,
+    no_report: bool,
+    draw_on: list[str] | None,
+    overwrite: bool,
+    device: str,
+    compute: Compute,
+    **parameters: Any,
+) -> None:
+    """Score methods on the same held-out rows, beside no alignment and a null.
+
+    Writes comparison.tsv, comparison_scores.tsv and report.html into the folder OUT. A parameter goes to every
+    method that has it.
+    """
+    from dhyper.cli.job import (
+        alignment_report,
+        metric_title,
+        on_device,
+        show_comparison,
+        start_report,
+        training_on,
+    )
+    from dhyper.cli.results import (
+        COMPARISON,
+        COMPARISON_SCORES,
+        FOLD,
+        REPORT,
+        ResultsFolder,
+        name_of,
+        write_table,
+    )
+    from dhyper.metrics.comparison import Comparison
+    from dhyper.metrics.folds import hold_out
+    from dhyper.metrics.tables import summarise
+    from dhyper.store.select import run_numbers
+
+    if hold_out_runs and folds:
+        raise click.UsageError("--hold-out-runs stands in for --folds. Give one of them.")
+    estimators, data = make_estimators(methods, parameters), dhyper.open_study(study)
+    estimators = {name: training_on(estimator, device) for name, estimator in estimators.items()}
+    results = [COMPARISON, COMPARISON_SCORES, REPORT]
+    folder = ResultsFolder(out, results, overwrite=overwrite, command="compare", no_report=no_report)
+    report = start_report(data, no_report, draw_on or parameters["meshes"])
+    cv: object = folds or "runs"
+    if hold_out_runs:
+        cv = [[data["run_name"].values[side] for side in hold_out(data, run_numbers(data, hold_out_runs))[0]]]
+    with folder:
+        with compute.running():
+            comparison = Comparison.plan(estimators, on_device(data, device), cv, metric, window, not no_null)
+            scores = comparison.run(folder.staging / FOLD, report.watch if report else None)
+            if report:
+                report.finish()
+        table, metric = summarise(scores), comparison.scorer.name
+        write_table(table.assign(metric=metric)[["metric", *table]], folder.staging / COMPARISON)
+        write_table(scores.set_index("method"), folder.staging / COMPARISON_SCORES)
+        rows = f"{counted(table['n_subjects'].max(), 'subject')}, in {counted(len(comparison.folds), 'fold')}"
+        facts = {"Metric": metric_title(metric, window), "Scored on": f"held-out rows of {rows}"}
+        if report:
+            heading = f"Comparison of methods on {name_of(study)}"
+            folder.add_report(lambda: alignment_report(heading, facts, comparison, [scores], report))
+    show_comparison(facts, scores)
+    show(folder.listed())
+
+
+@click.command()
+@click.argument("study", type=StorePath())
+@click.argument("out", type=StorePath(), required=False)
+@click.option("--hold-out-runs", type=Words(), help="Runs not to fit, by number or name.")
+@method_option
+@parameter_options
+@click.option("--threads", type=Count(), help="Of each of the --workers. [default: 1]")
+@compute_options
+def plan(
+    study: Location,
+    out: Location | None,
+    hold_out_runs: list[str] | None,
+    method: str,
+    threads: int | None,
+    compute: Compute,
+    **parameters: Any,
+) -> None:
+    """Say what fitting a model will take, without reading the fMRI.
+
+    The options mean what they do for `align`, and no worker is started. With OUT, its disk must have room for
+    the model. A fit that would be refused as too large is refused here.
+    """
+    from dhyper.cli.results import MODEL, check_folder
+    from dhyper.store.select import run_numbers
+
+    if out:
+        check_folder(out)
+    estimator, workers = make_estimators([method], parameters)[method], planned_workers(compute, threads)
+    data = dhyper.open_study(study)
+    if hold_out_runs:
+        fitted = ~data["run"].isin(run_numbers(data, hold_out_runs))
+        if not fitted.any():
+            raise click.UsageError("--hold-out-runs names every run, so none is left to fit.")
+        data = data.sel(time=fitted)
+    with compute.running() if compute.scheduler else nullcontext():
+        found = dhyper.plan(estimator, data, store=True if out is None else (out / MODEL).url, **workers)
+    for line in repr(found).splitlines():
+        click.echo(one_line(line))

@@ -1,21 +1,31 @@
 """The command that writes images."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import dhyper
-from dhyper.cli.align import check_options, wanted_checks
 from dhyper.cli.cluster import Compute, compute_options
-from dhyper.cli.methods import Code
-from dhyper.cli.options import Several, Store
-from dhyper.cli.terminal import counted, show
-from dhyper.errors import InputError, LeakError, StoreError, listing, warn
+from dhyper.cli.info import store_kind
+from dhyper.cli.options import (
+    StorePath,
+    Words,
+    check_options,
+    feature_map_option,
+    flag,
+    wanted_checks,
+)
+from dhyper.cli.terminal import show
+from dhyper.errors import InputError, LeakError, listing, warn
+from dhyper.report.text import counted
 
 if TYPE_CHECKING:
     import numpy as np
     import xarray as xr
+    from sklearn.base import BaseEstimator
 
     from dhyper.store.location import Location
 
@@ -25,35 +35,27 @@ _ENDINGS = {
     "gifti": (".func.gii", ".shape.gii", ".gii"),
 }
 # The options that mean something for each kind of store.
+_THROUGH_A_MODEL = {"runs", "model", "into", "feature_map", "allow_fitted"}
 _TAKES = {
-    "study": {
-        "runs",
-        "regions",
-        "model",
-        "into",
-        "feature_map",
-        "allow_fitted",
-        "no_check_scale",
-        "no_check_people",
-    },
-    "shared": {"runs", "model", "into", "feature_map", "allow_fitted"},
+    "study": _THROUGH_A_MODEL | {"regions", "no_check_scale", "no_check_people"},
+    "shared": _THROUGH_A_MODEL,
     "model": {"image", "into", "feature_map"},
 }
 
 
 @click.command()
-@click.argument("store", type=Store())
+@click.argument("store", type=StorePath())
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--subject", help="Whose data or map. Needed if there are several.")
-@click.option("--runs", type=Several(), help="The runs to write, by number or name. [default: all]")
+@click.option("--runs", type=Words(), help="The runs to write, by number or name. [default: all]")
 @click.option("--regions", is_flag=True, default=None, help="Write a study's region ids, not its series.")
-@click.option("--model", type=Store(), help="The model that leads out of the shared space.")
+@click.option("--model", type=StorePath(), help="The model that leads out of the shared space.")
 @click.option("--into", metavar="SUBJECT", help="Project into this subject's brain.")
 @click.option(
     "--image", metavar="FILE", help="A map of --subject to project. {hemi} is a GIFTI pair's L and R."
 )
 @click.option("--fill", type=float, default=0, show_default=True, help="The value outside the mask, or nan.")
-@click.option("--feature-map", type=Code(), help="The one that a generalized model was fitted with.")
+@feature_map_option
 @click.option(
     "--allow-fitted", is_flag=True, default=None, help="Also write the rows that the model was fitted on."
 )
@@ -61,7 +63,7 @@ _TAKES = {
 @click.option("--overwrite", is_flag=True, help="Replace OUT if it exists.")
 @compute_options
 def export(
-    store: "Location",
+    store: Location,
     out: Path,
     subject: str | None,
     fill: float,
@@ -86,10 +88,7 @@ def export(
     from dhyper.store.ownership import STAGING
     from dhyper.store.staging import Staging
 
-    if not store.exists():
-        raise FileNotFoundError(f"There is no store at {store}.")
-    if (kind := store.kind()) not in _TAKES:
-        raise StoreError(f"{store} is not a store of dhyper's. Give a study, a model.zarr or a shared.zarr.")
+    kind = store_kind(store)
     _check_options_apply(kind, {name for name, value in options.items() if value is not None})
     check_outside_stores(Location.of(out))
     fitted = store if kind == "model" else options["model"]
@@ -120,12 +119,8 @@ def export(
             if not staging.is_moving():
                 staging.path.delete(names)
     n_maps = values.size // values.sizes.get("voxel", values.sizes.get("region"))
-    show(
-        {
-            "Image": ", ".join(map(str, written)),
-            "Holds": counted(n_maps, "frame" if "time" in values.dims else "map"),
-        }
-    )
+    holds = counted(n_maps, "frame" if "time" in values.dims else "map")
+    show({"Image": ", ".join(map(str, written)), "Holds": holds})
 
 
 def _check_cifti_ending(image: Any, out: Path) -> None:
@@ -136,7 +131,7 @@ def _check_cifti_ending(image: Any, out: Path) -> None:
 
 def _check_options_apply(kind: str, given: set[str]) -> None:
     if unused := sorted(given - _TAKES[kind]):
-        raise click.UsageError(f"--{unused[0].replace('_', '-')} does not apply to a {kind} store.")
+        raise click.UsageError(f"{flag(unused[0])} does not apply to a {kind} store.")
     if "regions" in given and len(given) > 1:
         raise click.UsageError("--regions writes the atlas. Give it with --subject at most.")
     if kind == "shared" and "model" not in given:
@@ -146,7 +141,7 @@ def _check_options_apply(kind: str, given: set[str]) -> None:
         raise click.UsageError(f"A projection needs both --into and --{partner}.")
 
 
-def _values(data: Any, model: Any, subject: str | None, options: dict[str, Any]) -> Any:
+def _values(data: Any, model: BaseEstimator | None, subject: str | None, options: dict[str, Any]) -> Any:
     from dhyper.store.select import run_numbers
 
     into = options["into"]
@@ -177,7 +172,7 @@ def _values(data: Any, model: Any, subject: str | None, options: dict[str, Any])
     return values if options["allow_fitted"] else _unseen_rows(values, everyone, model)
 
 
-def _seen(rows: "xr.DataArray | xr.Dataset") -> "np.ndarray":
+def _seen(rows: xr.DataArray | xr.Dataset) -> np.ndarray:
     """The time points that a fit saw, or all but saw, in any of these subjects."""
     import numpy as np
 
@@ -187,7 +182,7 @@ def _seen(rows: "xr.DataArray | xr.Dataset") -> "np.ndarray":
     return seen
 
 
-def _unseen_rows(values: "xr.DataArray", everyone: Any, model: Any) -> "xr.DataArray":
+def _unseen_rows(values: xr.DataArray, everyone: Any, model: BaseEstimator | None) -> xr.DataArray:
     """One subject's rows without the runs that a fit saw. In a run that it saw in part, those rows are NaN.
 
     So the frames keep their timing, and the files of different subjects stay in step.

@@ -1,5 +1,7 @@
 """Saying what a store holds."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -7,30 +9,38 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dhyper
-from dhyper.cli.options import Store
-from dhyper.cli.terminal import counted, show
+from dhyper.cli.options import (
+    StorePath,
+)
+from dhyper.cli.terminal import show
 from dhyper.errors import StoreError, listing
+from dhyper.report.text import between, counted
 
 if TYPE_CHECKING:
     import numpy as np
     import xarray as xr
+    from sklearn.base import BaseEstimator
 
     from dhyper.store.location import Location
 
 
 @click.command()
-@click.argument("store", type=Store())
-def info(store: "Location") -> None:
+@click.argument("store", type=StorePath())
+def info(store: Location) -> None:
     """Describe a study, a model or a transformed study."""
     describers = {"study": describe_study, "model": describe_model, "shared": describe_shared}
+    show(describers[store_kind(store)](store))
+
+
+def store_kind(store: Location) -> str:
     if not store.exists():
         raise FileNotFoundError(f"There is no store at {store}.")
-    if (kind := store.kind()) not in describers:
+    if (kind := store.kind()) not in ("study", "model", "shared"):
         raise StoreError(f"{store} is not a store of dhyper's. Give a study, a model.zarr or a shared.zarr.")
-    show(describers[kind](store))
+    return kind
 
 
-def describe_study(store: "Location") -> dict[str, str]:
+def describe_study(store: Location) -> dict[str, str]:
     import numpy as np
     from dask.utils import format_bytes
 
@@ -49,8 +59,8 @@ def describe_study(store: "Location") -> dict[str, str]:
     return {
         "Study": f"{store} ({format_bytes(study['bold'].nbytes)})",
         **_describe_rows(study),
-        "Repetition time": f"{_between(t_r[t_r > 0], 'g')} s" if (t_r > 0).any() else "unknown",
-        "Voxels": f"{_between(present, ',')} present per subject",
+        "Repetition time": f"{between(t_r[t_r > 0], 'g')} s" if (t_r > 0).any() else "unknown",
+        "Voxels": f"{between(present, ',')} present per subject",
         "Absent voxels": _by_count(study, stored - present),
         "Grid": next(iter(grids)) if len(grids) == 1 else f"{len(grids)} different ones",
         "Regions": f"{len(regions):,}" if len(regions) else "none",
@@ -59,7 +69,7 @@ def describe_study(store: "Location") -> dict[str, str]:
     }
 
 
-def describe_model(store: "Location") -> dict[str, str]:
+def describe_model(store: Location) -> dict[str, str]:
     model = _open_model(store)
     shown = {name: value for name, value in model.get_params(deep=False).items() if name != "feature_map"}
     parameters = ", ".join(f"{name}={value!r}" for name, value in shown.items())
@@ -73,8 +83,8 @@ def describe_model(store: "Location") -> dict[str, str]:
     }
 
 
-def _open_model(store: "Location") -> Any:
-    """Describing a model takes none of the code that applying it does."""
+def _open_model(store: Location) -> BaseEstimator:
+    """A model to describe, which needs no feature map. Nothing else here or in the report uses its private parts."""
     from dhyper.store.model import read_model
 
     stored = read_model(store)
@@ -85,7 +95,7 @@ def _open_model(store: "Location") -> Any:
     return model
 
 
-def describe_fit(model: Any) -> dict[str, str]:
+def describe_fit(model: BaseEstimator) -> dict[str, str]:
     import numpy as np
 
     facts = {"Components": f"{model.n_components_:,}"}
@@ -94,24 +104,24 @@ def describe_fit(model: Any) -> dict[str, str]:
     for name in ("ridge", "gamma", "rank"):
         values = np.asarray(getattr(model, f"{name}_", None), float).ravel()
         if np.isfinite(values).any():
-            facts[name.title()] = _between(values[np.isfinite(values)], ",.0f" if name == "rank" else ".3g")
+            facts[name.title()] = between(values[np.isfinite(values)], ",.0f" if name == "rank" else ".3g")
     reliability = np.asarray(getattr(model, "reliability_", None), float).ravel()[: model.n_components_]
     if np.isfinite(reliability).any():
-        facts["Reliability"] = f"{_between(reliability[np.isfinite(reliability)], '.2f')} over the components"
+        facts["Reliability"] = f"{between(reliability[np.isfinite(reliability)], '.2f')} over the components"
     return facts
 
 
-def describe_shared(store: "Location") -> dict[str, str]:
+def describe_shared(store: Location) -> dict[str, str]:
     shared = dhyper.open_shared(store)
     fitted = (shared["fitted"] & shared["has_time"]).values.sum(axis=1)
     return {
         "Shared space": str(store),
         **_describe_rows(shared),
-        "Fitted rows": f"{_between(fitted, ',')} per subject, which cannot be scored"
+        "Fitted rows": f"{between(fitted, ',')} per subject, which cannot be scored"
         if fitted.any()
         else "none",
         "Components": f"{shared.shape[2]:,}",
-        "Coverage": f"{_between(shared['coverage'].values, '.1%')} of the fitted voxels",
+        "Coverage": f"{between(shared['coverage'].values, '.1%')} of the fitted voxels",
         "Made by": json.loads(shared.attrs["made_by"]).get("method", "unknown"),
     }
 
@@ -121,17 +131,17 @@ def function_of(attributes: Mapping[str, Any]) -> str:
     return str(json.loads(attributes.get("made_by", "{}")).get("function", "unknown"))
 
 
-def describe_runs(data: "xr.Dataset | xr.DataArray") -> str:
+def describe_runs(data: xr.Dataset | xr.DataArray) -> str:
     names = dict(zip(data["run"].values.tolist(), data["run_name"].values, strict=True))
     runs = [str(run) if name == str(run) else f"{run} {str(name)!r}" for run, name in names.items()]
     return f"{'run' if len(runs) == 1 else 'runs'} {_first(runs)} ({counted(data.sizes['time'], 'row')})"
 
 
-def _by_subject(study: "xr.Dataset", name: str) -> Any:
+def _by_subject(study: xr.Dataset, name: str) -> Any:
     return study[name].variable.set_dims({dim: study.sizes[dim] for dim in ("subject", "voxel")}).data
 
 
-def _describe_rows(data: "xr.Dataset | xr.DataArray") -> dict[str, str]:
+def _describe_rows(data: xr.Dataset | xr.DataArray) -> dict[str, str]:
     return {
         "Subjects": f"{data.sizes['subject']:,}: {listing(data['subject'].values)}",
         "Time": describe_runs(data),
@@ -139,7 +149,7 @@ def _describe_rows(data: "xr.Dataset | xr.DataArray") -> dict[str, str]:
     }
 
 
-def _by_count(data: "xr.Dataset | xr.DataArray", counts: "np.ndarray") -> str:
+def _by_count(data: xr.Dataset | xr.DataArray, counts: np.ndarray) -> str:
     """A total, and the subjects who add most to it."""
     if not counts.any():
         return "none"
@@ -150,7 +160,3 @@ def _by_count(data: "xr.Dataset | xr.DataArray", counts: "np.ndarray") -> str:
 
 def _first(phrases: list[str], most: int = 8) -> str:
     return ", ".join(phrases[:most]) + (", ..." if len(phrases) > most else "")
-
-
-def _between(values: "np.ndarray", style: str) -> str:
-    return " to ".join(dict.fromkeys(format(end, style) for end in (values.min(), values.max())))

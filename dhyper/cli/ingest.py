@@ -1,6 +1,7 @@
 """The command that makes a study from a BIDS folder."""
 
-from contextlib import suppress
+from __future__ import annotations
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import click
 import dhyper
 from dhyper.cli.cluster import Compute, compute_options
 from dhyper.cli.info import describe_study
-from dhyper.cli.options import Count, Positive, Several, Store, given, overwrite
+from dhyper.cli.options import Count, Positive, StorePath, Words, given, named_values, overwrite
 from dhyper.cli.terminal import show
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
-def _filters(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> Any:
+def _filters(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> object:
     filters: dict[str, list[str | None]] = {}
     for pair in pairs:
         entity, equals, values = pair.partition("=")
@@ -29,41 +30,28 @@ def _filters(context: click.Context, parameter: click.Parameter, pairs: tuple[st
     return filters or None
 
 
-def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> Any:
-    settings: dict[str, Any] = {}
-    for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not name or not equals:
-            raise click.BadParameter(f"{pair!r} is not NAME=VALUE, such as motion=basic.")
-        settings[name] = value
-        for number in (float, int):
-            with suppress(ValueError):
-                settings[name] = number(value)
-    return settings or None
-
-
 @click.command()
 @click.argument("bids_dir", type=_FOLDER)
-@click.argument("study", type=Store())
+@click.argument("study", type=StorePath())
 @click.option("--task", required=True, help="The task entity of the runs.")
 @click.option("--space", help="The space entity, where there are several.")
-@click.option("--subjects", type=Several(), help="The subjects to read. [default: all]")
+@click.option("--subjects", type=Words(), help="The subjects to read. [default: all]")
 @click.option(
     "--filter", "filters", metavar="ENTITY=VALUE", multiple=True, callback=_filters, help="Such as ses=1."
 )
-@click.option("--runs", type=Several(), help="The run entities to read, in this order. [default: all]")
+@click.option("--runs", type=Words(), help="The run entities to read, in this order. [default: all]")
 @click.option("--mask", metavar="FILE", help="The voxels to keep. [default: each subject's brain mask]")
 @click.option("--atlas", metavar="FILE", help="An image of region ids.")
 @click.option("--atlas-map", metavar="NAME|NUMBER", help="Which one, where the atlas holds several maps.")
 @click.option("--region-names", type=_FILE, help="The atlas's table, with the columns index and name.")
-@click.option("--like", type=Store(), help="A study or model whose voxels and regions to use.")
+@click.option("--like", type=StorePath(), help="A study or model whose voxels and regions to use.")
 @click.option("--events", type=_FOLDER, help="The raw data set that holds the events files.")
 @click.option("--no-events", is_flag=True, help="Read no events files.")
 @click.option("--condition-column", metavar="NAME", help="The events' conditions. [default: trial_type]")
 @click.option("--one-condition", is_flag=True, help="Make all events one condition.")
 @click.option(
     "--confounds",
-    type=Several(),
+    type=Words(),
     help="What to regress out: simple, scrubbing, compcor, their parts, or columns.",
 )
 @click.option(
@@ -71,7 +59,7 @@ def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[s
     "confound_options",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=_settings,
+    callback=named_values,
     help="An option of nilearn's load_confounds, such as motion=basic.",
 )
 @click.option("--fd-threshold", type=Positive(), help="Censor frames that moved more than this many mm.")
@@ -85,10 +73,10 @@ def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[s
     default=True,
     help="Mark faulty frames absent, and refuse a repeated scan. [default: yes]",
 )
-@click.option("--scratch", type=Store(), help="A folder for a temporary copy. [default: inside STUDY]")
+@click.option("--scratch", type=StorePath(), help="A folder for a temporary copy. [default: inside STUDY]")
 @overwrite
 @compute_options
-def ingest(bids_dir: Path, study: "Location", overwrite: bool, compute: Compute, **options: Any) -> None:
+def ingest(bids_dir: Path, study: Location, overwrite: bool, compute: Compute, **options: Any) -> None:
     """Read preprocessed BIDS runs into a study.
 
     BIDS_DIR is a folder of derivatives, such as fMRIPrep's. STUDY is the store to write, such as study.zarr.

@@ -1,34 +1,37 @@
-"""The work of `dhyper align`: split, fit, transform, score, and say what came of it."""
+"""The work of `align` and `compare`: split, fit, transform, score, and say what came of it."""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 
 import dhyper
+from dhyper.align.base import Aligner
 from dhyper.align.crossfit import Result, cross_transform
-from dhyper.cli.compare import show_null
 from dhyper.cli.info import describe_fit, describe_runs
-from dhyper.cli.results import FOLD, MODEL, REPORT, SCORE_COLUMNS, SHARED, TABLE, write_shared
-from dhyper.cli.tables import write_table
-from dhyper.cli.terminal import counted, show
+from dhyper.cli.results import FOLD, MODEL, SCORE_COLUMNS, SHARED, TABLE, write_shared, write_table
+from dhyper.cli.terminal import show, shown_warnings
 from dhyper.errors import TooLargeError, listing, warn
+from dhyper.metrics.comparison import Comparison
 from dhyper.metrics.folds import Fold, by_runs, hold_out, plan_folds
 from dhyper.metrics.null import null_folds
 from dhyper.metrics.scorers import Correlation, Matching, Scorer, labels_differ
-from dhyper.metrics.tables import UNALIGNED, by_subject
+from dhyper.metrics.tables import UNALIGNED, by_subject, leaking, summarise
 from dhyper.metrics.tally import Tally
+from dhyper.report.text import counted, number, title
 from dhyper.store.location import Location
-from dhyper.store.select import run_numbers as run_numbers
+from dhyper.store.select import run_numbers
 from dhyper.store.study import open_shared
 
 if TYPE_CHECKING:
-    from dhyper.report.evidence import Evidence
+    from dhyper.report.alignment import ReportData
 
 _COUNTS = {"segment_matching": "n_windows", "isc": "n_rows", "decoding": "n_labelled"}
 
@@ -37,13 +40,13 @@ def on_device(study: xr.Dataset, device: str) -> xr.Dataset:
     return study if device == "cpu" else dhyper.to_device(study, device)
 
 
-def training_on(estimator: Any, device: str) -> Any:
+def training_on(estimator: BaseEstimator, device: str) -> BaseEstimator:
     """A copy whose networks, if it has any, are trained on this device."""
     names = [name for name in estimator.get_params() if name.rpartition("__")[2] == "device"]
     return clone(estimator).set_params(**dict.fromkeys(names, device))
 
 
-def made_by(model: Any, study: Location) -> dict[str, Any]:
+def made_by(model: Aligner, study: Location) -> dict[str, object]:
     parameters = json.loads(json.dumps(model.get_params(deep=False), default=_code_name))
     return {"method": type(model).__name__, "parameters": parameters, "study": study.url}
 
@@ -56,7 +59,7 @@ class Job(NamedTuple):
     """An alignment whose splits have been checked. Planning it reads no fMRI."""
 
     method: str
-    estimator: Any
+    estimator: Aligner
     study: xr.Dataset
     folds: list[Fold]
     null_folds: list[Fold]
@@ -68,13 +71,13 @@ class Job(NamedTuple):
     def plan(
         cls,
         method: str,
-        estimator: Any,
+        estimator: Aligner,
         study: xr.Dataset,
         held_out: list[str] | None,
         window: int,
         *,
         null: bool,
-    ) -> "Job":
+    ) -> Job:
         rows = by_runs(study, window) if held_out is None else hold_out(study, run_numbers(study, held_out))
         folds, first = plan_folds(study, rows, None, window, {method: estimator} if held_out is None else {})
         timed = [] if labels_differ(study) else [Matching(window), Correlation()]
@@ -83,10 +86,10 @@ class Job(NamedTuple):
         return cls(method, estimator, study, folds, nulls, held_out is not None, window, [first, *more])
 
     @property
-    def estimators(self) -> dict[str, Any]:
+    def estimators(self) -> dict[str, Aligner]:
         return {self.method: self.estimator}
 
-    def on(self, device: str) -> "Job":
+    def on(self, device: str) -> Job:
         def moved(fold: Fold) -> Fold:
             train, test = (on_device(side, device) for side in fold.split[:2])
             return fold._replace(split=fold.split._replace(train=train, test=test))
@@ -98,7 +101,7 @@ class Job(NamedTuple):
             null_folds=list(map(moved, self.null_folds)),
         )
 
-    def run(self, folder: Location, source: Location, evidence: "Evidence | None" = None) -> "Outcome":
+    def run(self, folder: Location, source: Location, report: ReportData | None = None) -> AlignmentScores:
         """Write the model, the transformed study and the scores into `folder`."""
         train = self.folds[0].split.train if self.holds_out else self.study
         model = clone(self.estimator).fit(train, store=(folder / MODEL).url)
@@ -110,22 +113,22 @@ class Job(NamedTuple):
                 # The null breaks classes or time, whichever the first metric goes by.
                 if not is_null or tally.scorer.timed == self.scorers[0].timed:
                     tally.add(fold, result)
-            if evidence and not is_null:
-                evidence.watch(fold, result)
+            if report and not is_null:
+                report.watch(fold, result)
         for tally in tallies:
             tally.add_unaligned(self.study, self.folds)
             if isinstance(tally.no_baseline, TooLargeError):  # of other causes, the summary tells
                 warn(f"There is no score without alignment. {tally.no_baseline}")
-        if evidence:
-            evidence.finish(None if self.holds_out else model)
+        if report:
+            report.finish(None if self.holds_out else model)
         tables = [tally.table() for tally in tallies]
         scores = self._side_by_side(tables)
         if len(unscored := scores.index[scores[self.scorers[0].name].isna()]):
             warn(f"Subject {listing(unscored)} has no score, which takes {self.scorers[0].needs}, held out.")
         write_table(scores, folder / TABLE)
-        return Outcome(self._describe(train) | describe_fit(model), scores, tables, self.window)
+        return AlignmentScores(self._describe(train) | describe_fit(model), scores, tables, self.window)
 
-    def _held_out(self, folder: Location, model: Any) -> Iterator[tuple[Fold, Result]]:
+    def _held_out(self, folder: Location, model: Aligner) -> Iterator[tuple[Fold, Result]]:
         """Each fold's test rows in the shared space, and then the null's."""
         if self.holds_out:
             [fold] = self.folds
@@ -159,13 +162,13 @@ class Job(NamedTuple):
         }
 
 
-class Outcome(NamedTuple):
+class AlignmentScores(NamedTuple):
     facts: dict[str, str]
     scores: pd.DataFrame  # as in scores.tsv
     tables: list[pd.DataFrame]  # as compare's scores, for each metric
     window: int
 
-    def show(self, folder: Location, *, report: bool = True) -> None:
+    def show(self) -> None:
         show(self.facts)
         mean = self.scores.mean()
         scored = [name for name in ("decoding", "segment_matching", "isc") if not np.isnan(mean[name])]
@@ -173,23 +176,74 @@ class Outcome(NamedTuple):
             f"\n{'Mean over subjects':26}{'aligned':>14}{'no alignment':>14}{'null':>14}{'chance':>14}"
         )
         for name in scored:
-            cells = (cell(mean.get(name + end, 0), name) for end in ("", "_unaligned", "_null", "_chance"))
-            click.echo(f"{title(name, self.window):26}" + "".join(f"{each:>14}" for each in cells))
+            cells = (number(mean.get(name + end, 0), name) for end in ("", "_unaligned", "_null", "_chance"))
+            click.echo(f"{metric_title(name, self.window):26}" + "".join(f"{each:>14}" for each in cells))
         if all(np.isnan(mean[f"{name}_unaligned"]) for name in scored):
             click.echo("There is no score without alignment: the voxels do not correspond, or are too many.")
-        show_null(self.tables)
+        _show_null(self.tables)
         click.echo()
-        show_results(folder, [MODEL, SHARED, TABLE, *[REPORT] * report])
 
 
-def show_results(folder: Location, names: list[str]) -> None:
-    show({"Results": f"{folder}: {', '.join(name for name in names if (folder / name).exists())}"})
+def show_comparison(facts: Mapping[str, str], scores: pd.DataFrame) -> None:
+    show(facts)
+    _show_table(summarise(scores), str(scores.columns.name))
+    _show_leaks(scores)
 
 
-def title(metric: str, window: int) -> str:
-    matching = f"Segment matching, {counted(window, 'row')}"
-    return {"segment_matching": matching, "isc": "ISC", "decoding": "Decoding between subjects"}[metric]
+def _show_null(tables: Sequence[pd.DataFrame]) -> None:
+    """The spread of one method's null in each metric's scores, and any leak that they show."""
+    spreads = {str(scores.columns.name): summarise(scores)["null_sd"].dropna() for scores in tables}
+    cells = [
+        f"{name.replace('_', ' ')} {number(each.iloc[0], name)}"
+        for name, each in spreads.items()
+        if len(each)
+    ]
+    if cells:
+        click.echo(f"Standard deviation of the null: {', '.join(cells)}.")
+    for scores in tables:
+        _show_leaks(scores)
 
 
-def cell(value: float, metric: str) -> str:
-    return "n/a" if np.isnan(value) else format(value, ".3f" if metric == "isc" else ".1%")
+def _show_leaks(scores: pd.DataFrame) -> None:
+    for name in leaking(scores):
+        click.echo(
+            f"Noise leaks into the {str(scores.columns.name).replace('_', ' ')} of {name}: it scores above chance on "
+            "rows that do not correspond. Judge it against its null, or hold out whole runs."
+        )
+
+
+def _show_table(table: pd.DataFrame, metric: str) -> None:
+    table = table[["mean", "sd", "min", "max", "null", "null_sd", "chance"]]
+    rows = {name: [number(value, metric) for value in row] for name, row in table.iterrows()}
+    width = max(16, *(len(str(name)) for name in rows))
+    click.echo()
+    for name, cells in {"Over subjects": list(table), **rows}.items():
+        click.echo(f"{name:{width}}" + "".join(f"{each:>9}" for each in cells))
+    click.echo()
+
+
+def metric_title(metric: str, window: int) -> str:
+    return title(metric) + (f", {counted(window, 'row')}" if metric == "segment_matching" else "")
+
+
+def start_report(study: xr.Dataset, no_report: bool, draw_on: list[str] | None) -> ReportData | None:
+    """Without a report, matplotlib is not loaded."""
+    if no_report:
+        return None
+    from dhyper.report.alignment import ReportData
+
+    return ReportData(study, draw_on)
+
+
+def alignment_report(
+    heading: str,
+    facts: Mapping[str, str],
+    work: Job | Comparison,
+    tables: Sequence[pd.DataFrame],
+    report: ReportData,
+) -> bytes:
+    """`tables` are the scores, one for each metric."""
+    from dhyper.report.alignment import ScoredMethods, alignment_page
+
+    scored = ScoredMethods(work.estimators, work.folds, work.window, tables)
+    return alignment_page(heading, facts, scored, report, shown_warnings).html()

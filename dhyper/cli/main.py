@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 import click
 
 from dhyper._version import __version__
-from dhyper.cli.align import align, demo, transform
-from dhyper.cli.compare import compare
+from dhyper.cli.align import align, compare, demo, plan, transform
 from dhyper.cli.ensemble import ensemble
 from dhyper.cli.export import export
-from dhyper.cli.glm import glm, snapshots
 from dhyper.cli.info import info
 from dhyper.cli.ingest import ingest
-from dhyper.cli.plan import plan
-from dhyper.cli.rsa import rsa
+from dhyper.cli.options import (
+    imported,
+)
+from dhyper.cli.task import glm, rsa, snapshots
 from dhyper.cli.terminal import in_command_terms, plain_warnings
 from dhyper.errors import InputError
 
@@ -51,6 +51,15 @@ def _fail(message: str, status: int) -> NoReturn:
     context_settings={"help_option_names": ["-h", "--help"]},
     commands=[demo, ingest, info, glm, snapshots, plan, align, compare, transform, export, ensemble, rsa],
 )
+@click.option(
+    "--import",
+    "modules",
+    metavar="MODULE",
+    multiple=True,
+    help="A module that defines an aligner of your own, for a command that loads its model.",
+)
 @click.version_option(__version__, prog_name="dhyper")
-def main() -> None:
+def main(modules: tuple[str, ...]) -> None:
     """Align many people's fMRI in one shared space. Start with `dhyper demo`."""
+    for module in modules:
+        imported(module)

@@ -1,53 +1,39 @@
-"""The methods of `dhyper align`, and their parameters as options."""
+"""Making aligners from the options of `align`, `compare` and `plan`."""
 
-import os
-import pkgutil
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import dhyper
-from dhyper.cli.options import Count, NumberOrAuto, Positive, Several, given
-from dhyper.cli.spatial import WRAPPERS, wrapped, wrapper_options
+from dhyper.cli.options import (
+    Command,
+    Count,
+    Counts,
+    Importable,
+    NumberOrAuto,
+    Positive,
+    Words,
+    flag,
+    given,
+    imported,
+    named_values,
+)
+
+if TYPE_CHECKING:
+    from dhyper.align.base import Aligner
 
 
-class Code(click.ParamType):
-    """A function or a transformer, by where to import it from. A class is made with its defaults."""
+# For the help alone, which may not import the aligners. The registry says which there are.
+METHODS_HELP = (
+    "such as regularized, classical, kernel, generalized, ldha, procrustes, srm, deep or searchlight; "
+    "or module:Class for an aligner of your own"
+)
 
-    name = "module:name"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())  # last, so that it hides no installed module
-        try:
-            found = pkgutil.resolve_name(value)
-            return found() if isinstance(found, type) else found
-        except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
-            self.fail(f"{error}. Give module:name, such as numpy:tanh.", param, ctx)
-
-
-class Widths(click.ParamType):
-    name = "n,n,..."
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return tuple(Count().convert(word, param, ctx) for word in value.split(","))
-
-
-# A new method is a line here, and a line in PARAMETERS for each parameter that no other method has.
-METHODS = {
-    "regularized": "RegularizedHyperalignment",
-    "classical": "ClassicalHyperalignment",
-    "kernel": "KernelHyperalignment",
-    "generalized": "GeneralizedHyperalignment",
-    "ldha": "LocalDiscriminantHyperalignment",
-    "procrustes": "ProcrustesHyperalignment",
-    "srm": "SharedResponseModel",
-    "deep": "DeepHyperalignment",
-    "searchlight": "SearchlightAlignment",
-}
-
+# The parameters that have a flag. Any other is given by --set.
 PARAMETERS = {
     "n_components": (NumberOrAuto(Count()), "Size of the shared space. [default: the method's]"),
     "ridge": (
@@ -62,10 +48,10 @@ PARAMETERS = {
     "gamma": (NumberOrAuto(Positive()), "The kernel's scale. [default: auto]"),
     "degree": (Count(), "Of the polynomial kernel. [default: 3]"),
     "coef0": (click.FLOAT, "Offset of the polynomial and sigmoid kernels. [default: 1]"),
-    "feature_map": (Code(), "The generalized method's function or scikit-learn transformer."),
+    "feature_map": (Importable(), "The generalized method's function or scikit-learn transformer."),
     "n_iter": (Count(), "The most iterations. [default: the method's]"),
     "probabilistic": (click.BOOL, "Whether SRM has a noise level per subject. [default: yes]"),
-    "hidden_layers": (Widths(), "The deep method's layers. [default: 64]"),
+    "hidden_layers": (Counts(), "The deep method's layers. [default: 64]"),
     "activation": (click.Choice(["relu", "tanh", "sigmoid"]), "Of those layers. [default: tanh]"),
     "n_rounds": (NumberOrAuto(Count(0)), "Rounds of training the networks. [default: auto]"),
     "residual": (click.BOOL, "Whether the networks add to the linear method. [default: yes]"),
@@ -76,45 +62,105 @@ PARAMETERS = {
     "random_state": (Count(0), "The networks' seed. [default: 0]"),
     "radius": (Positive(), "Of the searchlights, in mm. [default: 9]"),
     "spacing": (Positive(), "The least distance between their centres, in mm. [default: the radius]"),
-    "meshes": (Several(), "For searchlights on surfaces: the left and the right mesh file."),
+    "meshes": (Words(), "For searchlights on surfaces: the left and the right mesh file."),
 }
 
 
-def _flag(parameter: str) -> str:
-    return "--" + parameter.replace("_", "-")
+_OF_SEARCHLIGHTS = ("radius", "spacing", "meshes")
+
+# From the innermost out: the profiles span all regions, and each region's are aligned on their own.
+_WRAPPERS = {
+    "searchlight": ("SearchlightAlignment", "Align each searchlight on its own. See --radius."),
+    "piecewise": ("PiecewiseAlignment", "Align each region of the study's atlas on its own."),
+    "connectivity": ("ConnectivityAlignment", "Align by connectivity to the atlas's regions, as for rest."),
+}
+
+method_option = click.option(
+    "--method", metavar="NAME", default="regularized", show_default=True, help=f"The aligner, {METHODS_HELP}."
+)
 
 
-def parameter_options(command: Callable[..., None]) -> Callable[..., None]:
+def parameter_options(command: Command) -> Command:
+    command = click.option(
+        "--set",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=named_values,
+        help="Any parameter of the method, by its name in Python. May be repeated.",
+    )(command)
     for parameter, (kind, text) in reversed(PARAMETERS.items()):
-        command = click.option(_flag(parameter), type=kind, help=text)(command)
-    return wrapper_options(command)
+        command = click.option(flag(parameter), type=kind, help=text)(command)
+    for name, (_, text) in reversed(_WRAPPERS.items()):
+        command = click.option(flag(name), is_flag=True, help=text)(command)
+    return command
 
 
-def method_options(command: Callable[..., None]) -> Callable[..., None]:
-    choice = click.Choice(list(METHODS))
-    return click.option("--method", type=choice, default="regularized", show_default=True)(
-        parameter_options(command)
-    )
+def make_estimators(methods: Sequence[str], options: Mapping[str, Any]) -> dict[str, Aligner]:
+    """Each method with the parameters that it has, within the wrappers that the options name.
 
-
-def make_estimator(method: str, options: dict[str, Any]) -> Any:
-    return make_estimators([method], options)[method]
-
-
-def make_estimators(methods: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
-    """Each method with the options that it has. One that none of them has is refused."""
-    if unknown := [method for method in methods if method not in METHODS]:
-        raise click.UsageError(f"There is no method {unknown[0]!r}. There are {', '.join(METHODS)}.")
-    estimators, options = {method: getattr(dhyper, METHODS[method])() for method in methods}, given(options)
-    known = {method: estimator.get_params() for method, estimator in estimators.items()}
-    taken = [name for name in PARAMETERS if any(name in each for each in known.values())]
-    if lacking := [_flag(name) for name in options if name not in (*taken, *WRAPPERS)]:
+    A parameter that no method has is refused.
+    """
+    classes = {method: _aligner_class(method) for method in methods}
+    wrappers = [name for name in _WRAPPERS if options.get(name)]
+    values = _parameter_values(options)
+    known = {method: _parameter_names(each) for method, each in classes.items()}
+    of_searchlights = _OF_SEARCHLIGHTS if "searchlight" in wrappers else ()
+    taken = dict.fromkeys(name for names in (*known.values(), of_searchlights) for name in names)
+    if lacking := [name for name in values if name not in taken]:
         raise click.UsageError(
-            f"The {' or '.join(estimators)} method has no {' or '.join(lacking)}. "
-            f"It takes {', '.join(map(_flag, taken))}."
+            f"The {' or '.join(classes)} method has no {' or '.join(map(_option, lacking))}. "
+            f"It takes {', '.join(map(_option, taken)) or 'no parameters'}."
         )
-    if {"ridge", "epsilon"} <= options.keys():
+    if {"searchlight", "piecewise"} <= {*wrappers}:
+        raise click.UsageError("Give --searchlight or --piecewise, not both.")
+    wrappable = [method for method, each in classes.items() if each is not dhyper.SearchlightAlignment]
+    if wrappers and not wrappable:
+        raise click.UsageError(f"The searchlight method has no --{wrappers[0]}. Use another method with it.")
+
+    def values_of(names: Sequence[str]) -> dict[str, object]:
+        return {name: values[name] for name in names if name in values}
+
+    estimators = {}
+    for method, each in classes.items():
+        try:
+            estimator = each(**values_of(known[method]))
+        except TypeError as error:
+            raise click.UsageError(f"{error}. Give parameters as --set NAME=VALUE.") from None
+        for wrapper in wrappers if method in wrappable else []:
+            own = values_of(_OF_SEARCHLIGHTS) if wrapper == "searchlight" else {}
+            estimator = getattr(dhyper, _WRAPPERS[wrapper][0])(estimator, **own)
+        estimators[method] = estimator
+    return estimators
+
+
+def _aligner_class(method: str) -> type:
+    from dhyper.align.base import Aligner
+    from dhyper.core.registry import methods
+
+    if ":" in method:
+        found = imported(method)
+        if not (isinstance(found, type) and issubclass(found, Aligner)):
+            raise click.UsageError(f"{method} is not a subclass of one of dhyper's aligners.")
+        return found
+    if method not in (known := methods()):
+        raise click.UsageError(f"There is no method {method!r}. There are {', '.join(known)}.")
+    return known[method]
+
+
+def _parameter_names(aligner: type) -> list[str]:
+    """Without those that --device and the wrappers set."""
+    return [name for name in inspect.signature(aligner).parameters if name not in ("device", "estimator")]
+
+
+def _parameter_values(options: Mapping[str, Any]) -> dict[str, object]:
+    values, by_name = given({name: options.get(name) for name in PARAMETERS}), options.get("set") or {}
+    if twice := [name for name in by_name if name in values]:
+        raise click.UsageError(f"Give {flag(twice[0])} or --set {twice[0]}, not both.")
+    values |= by_name
+    if {"ridge", "epsilon"} <= given(values).keys():
         raise click.UsageError("--epsilon stands in for --ridge. Give one of them.")
-    for method, estimator in estimators.items():
-        estimator.set_params(**{name: value for name, value in options.items() if name in known[method]})
-    return wrapped(estimators, options)
+    return values
+
+
+def _option(parameter: str) -> str:
+    return flag(parameter) if parameter in PARAMETERS else f"--set {parameter}"

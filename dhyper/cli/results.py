@@ -1,12 +1,14 @@
-"""A command's results: their names, the transformed study, and a folder that gets all of them or none."""
+"""A command's results: their names, how they are written, and a folder that gets all of them or none."""
 
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Self
 
 import click
+import numpy as np
+import pandas as pd
 import xarray as xr
 from dask import delayed
 
@@ -51,10 +53,11 @@ _STARTS = {
     SAMPLES: "subject\trun\ttime\tlabel\t",
     REPORT: "<!DOCTYPE html><!-- a report by dhyper -->",
 }
+_FORMULA_STARTS = tuple("=+-@'\uff1d\uff0b\uff0d\uff20")  # the last four are their full-width forms
 
 
 def write_shared(
-    shared: xr.DataArray, store: Location, made_by: Mapping[str, Any], *, overwrite: bool = False
+    shared: xr.DataArray, store: Location, made_by: Mapping[str, object], *, overwrite: bool = False
 ) -> None:
     """Compute what `transform` returned into a store. Each task writes its own chunk."""
     new_store = NewStore(store, SHARED_KIND, overwrite=overwrite)
@@ -106,11 +109,11 @@ def _argument_text(value: object) -> str:
     return str(getattr(value, "__qualname__", value))  # a function's own text holds its address
 
 
-class Folder:
+class ResultsFolder:
     """A folder of results, as a context manager. They are made in `staging` and moved out when all are whole.
 
     A command that fails leaves `staging` behind only if it holds an unfinished fit, which the next one resumes.
-    Several commands write a REPORT, so each signs its own as `command`.
+    Words commands write a REPORT, so each signs its own as `command`.
     """
 
     def __init__(
@@ -142,7 +145,7 @@ class Folder:
             self._lock = stack.pop_all()
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._lock:
             self._staging.check_held()
             try:
@@ -151,6 +154,11 @@ class Folder:
             finally:
                 if not self._staging.is_moving():
                     self._clear_staging(keep_checkpoints=error is not None)
+
+    def listed(self) -> dict[str, str]:
+        """The summary's line that names the results. Call it once they are in place."""
+        names = [name for name in self._names if not (name == REPORT and self._no_report)]
+        return {"Results": f"{self.path}: {', '.join(name for name in names if (self.path / name).exists())}"}
 
     def add_report(self, make_page: Callable[[], bytes]) -> None:
         """Call it last. A failure to make the page then loses none of the other results."""
@@ -223,3 +231,27 @@ def _checksum(file: Location) -> str:
 
 def _starts_with(file: Location, start: bytes) -> bool:
     return file.is_file() and file.fs.cat_file(file.url, 0, len(start)) == start
+
+
+def name_of(store: Location) -> str:
+    """A report is passed around, so its title does not say where the data lie."""
+    return store.url.rstrip("/").rpartition("/")[2]
+
+
+def write_table(table: pd.DataFrame, file: Location, *, index: bool = True) -> None:
+    """Write a table as TSV, in which all text stays text."""
+    table = table.reset_index() if index else table
+    rows = [table.columns, *table.itertuples(index=False, name=None)]
+    file.write("".join("\t".join(map(_cell, row)) + "\n" for row in rows).encode(errors="backslashreplace"))
+
+
+def _cell(value: object) -> str:
+    if pd.isna(value):
+        return "n/a"
+    if not isinstance(value, str):
+        return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
+    # A spreadsheet runs a cell that starts like a formula, unless an apostrophe marks it as text.
+    if value.startswith(_FORMULA_STARTS) or value[:1].isspace() or not value[:1].isprintable():
+        value = f"'{value}"
+    # The csv module leaves a carriage return unquoted, where readers end the row.
+    return value if value.isprintable() and '"' not in value else '"' + value.replace('"', '""') + '"'

@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import click
 
@@ -14,26 +13,23 @@ from dhyper.errors import DataWarning
 shown_warnings: list[str] = []  # by the running command
 
 
-def one_line(text: Any) -> str:
+def one_line(text: object) -> str:
     """Text from a user's files may hold line breaks, or escapes that a terminal would act on."""
     joined = " ".join(line.strip() for line in str(text).splitlines())
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in joined)
 
 
-def in_command_terms(message: Any) -> str:
+def in_command_terms(message: object) -> str:
     """The library's advice names Python arguments, and here they are options."""
     text = re.sub(r"filters=\{'(\w+)': \.\.\.\}", r"--filter \1=...", one_line(message))
     text = re.sub(r"(?<=[ (])(space|runs|start)=(?=[,.)])", r"--\1", text)
     text = text.replace("with atlas_map=", "with --atlas-map").replace("with subject=", "with --subject")
     text = re.sub(r"check_(scale|people)=False", r"--no-check-\1", text)
+    text = text.replace("import its module first", "name its module: dhyper --import MODULE COMMAND")
     return text.replace("overwrite=True (--overwrite)", "--overwrite")
 
 
-def counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'' if n == 1 else 's'}"
-
-
-def show(facts: Mapping[str, Any]) -> None:
+def show(facts: Mapping[str, object]) -> None:
     width = max(map(len, facts))
     for name, value in facts.items():
         click.echo(f"{name:{width}}  {one_line(value)}")
@@ -46,7 +42,7 @@ def plain_warnings() -> Iterator[None]:
 
     shown_warnings.clear()
 
-    def show_once(message: Any, *_: Any, **__: Any) -> None:
+    def show_once(message: object, *_: object, **__: object) -> None:
         if (text := in_command_terms(message)) not in shown_warnings:
             shown_warnings.append(text)
             tqdm.write(f"Warning: {text}", file=sys.stderr)  # above any progress bar

@@ -1,21 +1,29 @@
 """The report of an alignment, or of a comparison of several."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from functools import reduce
+from typing import NamedTuple
 
+import dask
 import numpy as np
 import pandas as pd
+import xarray as xr
 
+from dhyper.align.base import Aligner
+from dhyper.align.crossfit import Result
+from dhyper.errors import InputError
 from dhyper.metrics.drift import held_out_stretches
 from dhyper.metrics.folds import Fold
 from dhyper.metrics.tables import UNALIGNED, by_subject, leaking, n_draws, summarise
-from dhyper.report import plots, sections
-from dhyper.report.citations import between, joined, method
-from dhyper.report.evidence import Evidence
-from dhyper.report.findings import standing_out
-from dhyper.report.fits import Fit
-from dhyper.report.page import Page
-from dhyper.report.style import number, title
+from dhyper.metrics.tally import regions_used, within
+from dhyper.metrics.voxels import Agreement, group_mean
+from dhyper.report import plots
+from dhyper.report.brains import checked_meshes
+from dhyper.report.page import DataChecks, Page, standing_out
+from dhyper.report.plots import FitSummary
+from dhyper.report.text import between, counted, joined, method, number, title
 
 _NULL = (
     "For a null distribution, each subject's held-out rows were moved at random, by a circular shift within each "
@@ -40,17 +48,68 @@ _MEASURES = {
 }
 
 
-class Scored(NamedTuple):
+class ReportData:
+    """What a report needs of the fits, taken while each is at hand. Give `watch` each fit, then call `finish`.
+
+    Brain maps are of the first fold that it sees, and of the voxels that all of them have.
+    """
+
+    def __init__(self, study: xr.Dataset, meshes: object = None) -> None:
+        self.study, self.checks = study, DataChecks.of(study)
+        geometry = str(study["geometry"].values.ravel()[0])
+        self.meshes = checked_meshes(geometry, meshes) or None
+        self.has_brain = json.loads(geometry)["kind"] != "columns"
+        self.fits: dict[str, list[FitSummary]] = {}  # of the folds
+        self.saved: FitSummary | None = None  # of the model that is written, if that is not a fold's
+        self.maps: dict[str, xr.DataArray] = {}
+        self.no_map: dict[str, str] = {}  # why not
+        self.agreement: Agreement | None = None
+        self.regions: np.ndarray | None = None  # to which the methods kept, if not the whole brain
+
+    def watch(self, fold: Fold, result: Result) -> None:
+        self.regions = regions_used(result.shared, self.regions)
+        first = result.name not in self.fits
+        self.fits.setdefault(result.name, []).append(FitSummary.of(result.model))
+        if first and self.has_brain:
+            with self._mapping(result.name):
+                self.agreement = self.agreement or Agreement(fold.split)
+                self.maps[result.name] = self.agreement.aligned(result.model, result.shared)
+
+    def finish(self, saved: Aligner | None = None) -> None:
+        self.saved = None if saved is None else FitSummary.of(saved)
+        if (used := within(self.study, self.regions)) is not self.study:
+            self.checks = DataChecks.of(used)
+        if self.agreement:
+            with self._mapping(UNALIGNED):
+                self.maps[UNALIGNED] = self.agreement.unaligned()
+        values = dask.compute(*(each.data for each in self.maps.values()))
+        means = [
+            group_mean(each.copy(data=own)) for each, own in zip(self.maps.values(), values, strict=True)
+        ]
+        maps = {name: mean for name, mean in zip(self.maps, means, strict=True) if mean.size}
+        common = reduce(np.intersect1d, [mean["voxel_id"].values for mean in maps.values()] or [np.empty(0)])
+        self.maps = {name: mean[np.isin(mean["voxel_id"], common)] for name, mean in maps.items()}
+
+    @contextmanager
+    def _mapping(self, name: str) -> Iterator[None]:
+        """A map that cannot be made is no reason to lose the results."""
+        try:
+            yield
+        except InputError as error:
+            self.no_map[name] = str(error)
+
+
+class ScoredMethods(NamedTuple):
     """`tables` are as `compare`'s scores, one for each metric. The first is the one to judge by."""
 
-    estimators: Mapping[str, Any]
+    estimators: Mapping[str, Aligner]
     folds: Sequence[Fold]
     window: int
     tables: Sequence[pd.DataFrame]
 
 
 def alignment_page(
-    heading: str, facts: Mapping[str, str], scored: Scored, evidence: Evidence, warnings: Sequence[str]
+    heading: str, facts: Mapping[str, str], scored: ScoredMethods, data: ReportData, warnings: Sequence[str]
 ) -> Page:
     page, first = Page(heading, facts), scored.tables[0]
     page.section("Held-out scores")
@@ -59,16 +118,16 @@ def alignment_page(
     page.text(_null(first) if first["null"].notna().any() else "No null was fitted.", "note")
 
     best = summarise(first).drop(UNALIGNED)["mean"].fillna(-np.inf).idxmax()
-    found = standing_out(by_subject(first)[str(best)], first.columns.name, evidence.gaps.counts)
-    sections.add_findings(page, found, f"The score is {title(first.columns.name).lower()}, by {best}.")
-    sections.add_warnings(page, [*evidence.gaps.warnings, *warnings])
-    page.table(evidence.gaps.counts.map("{:,}".format), "Each subject's rows and voxels")
+    found = standing_out(by_subject(first)[str(best)], first.columns.name, data.checks.counts)
+    page.add_findings(found, f"The score is {title(first.columns.name).lower()}, by {best}.")
+    page.add_warnings([*data.checks.warnings, *warnings])
+    page.table(data.checks.counts.map("{:,}".format), "Each subject's rows and voxels")
 
     page.section("Ridge and reliability")
-    for name, fits in evidence.fits.items():
-        _add_fits(page, name, [evidence.saved] if evidence.saved else fits)
-    _add_maps(page, evidence, len(scored.folds))
-    sections.add_methods(page, list(_sentences(scored, evidence)))
+    for name, fits in data.fits.items():
+        _add_fits(page, name, [data.saved] if data.saved else fits)
+    _add_maps(page, data, len(scored.folds))
+    page.add_methods(list(_sentences(scored, data)))
     return page
 
 
@@ -89,7 +148,7 @@ def _add_scores(page: Page, scores: pd.DataFrame, *, leads: bool) -> None:
         if len(aligned) > 1:
             with page.figure("Each method's scores on held-out rows.", 0.9 + 0.45 * len(summary)) as ax:
                 plots.scores(scores, ax=ax)
-        sections.add_subject_scores(page, scores)
+        page.add_subject_scores(scores)
     columns: dict[str, pd.Series] = {}
     for name, own in methods.items():
         columns |= {name: own["score"], f"null of {name}": own["null"]}
@@ -106,7 +165,7 @@ def _leaks(scores: pd.DataFrame) -> list[str]:
     return [_LEAK.format(name=name, refit=refits[name]) for name in leaking(scores)]
 
 
-def _add_fits(page: Page, name: str, fits: list[Fit]) -> None:
+def _add_fits(page: Page, name: str, fits: list[FitSummary]) -> None:
     drawn = {
         "the score of each ridge": plots.ridge_curve if any(fit.curves for fit in fits) else None,
         "each component's correlation between subjects": (
@@ -127,47 +186,47 @@ def _add_fits(page: Page, name: str, fits: list[Fit]) -> None:
         pair[1].set_visible(len(chosen) > 1)
 
 
-def _add_maps(page: Page, evidence: Evidence, n_folds: int) -> None:
+def _add_maps(page: Page, data: ReportData, n_folds: int) -> None:
     page.section("Brain maps")
-    if not evidence.has_brain:
+    if not data.has_brain:
         page.text("The study was made from arrays, so its voxels have no place in a brain.")
-    if evidence.maps and (agreement := evidence.agreement):
+    if data.maps and (agreement := data.agreement):
         over = "held-out rows" if agreement.classes is None else "held-out means of the classes"
         page.text(
             f"Each voxel's correlation, over the {over}{' of the first fold' * (n_folds > 1)}, with what the "
             f"other subjects predict for it, among {len(agreement.subjects)} subjects. With alignment, their mean "
             "in the shared space is brought back to the subject's voxels. Without, it is their mean in that voxel."
         )
-    top = max((float(abs(values).max()) for values in evidence.maps.values()), default=0)
-    for name, values in evidence.maps.items():
+    top = max((float(abs(values).max()) for values in data.maps.values()), default=0)
+    for name, values in data.maps.items():
         n = int(values["n_subjects"])
         whose = (
             f"the mean of {n} subjects" if n > 1 else f"subject {values['subject'].item()}, on its own grid"
         )
         caption = f"{name}: {whose}. The mean over voxels is {float(values.mean()):.3f}."
-        sections.add_map(page, caption, values, evidence.study, evidence.meshes, top or None)
-    for name, why in evidence.no_map.items():
+        page.add_map(caption, values, data.study, data.meshes, top or None)
+    for name, why in data.no_map.items():
         page.text(f"There is no map for {name}. {why}", "note")
 
 
-def _sentences(scored: Scored, evidence: Evidence) -> Iterator[str]:
-    counts, scores = evidence.gaps.counts, scored.tables[0]
+def _sentences(scored: ScoredMethods, data: ReportData) -> Iterator[str]:
+    counts, scores = data.checks.counts, scored.tables[0]
     metric, summary = scores.columns.name, summarise(scores)
-    n_runs = np.unique(evidence.study["run"]).size
-    where = "" if evidence.regions is None else " within the atlas"
+    n_runs = np.unique(data.study["run"]).size
+    where = "" if data.regions is None else " within the atlas"
     yield (
-        f"The data of {len(counts):,} subjects ({between(counts['rows'], ',')} rows in {n_runs} "
-        f"run{'s' * (n_runs > 1)}, and {between(counts['voxels'], ',')} voxels each{where}) were aligned by "
+        f"The data of {len(counts):,} subjects ({between(counts['rows'], ',')} rows in "
+        f"{counted(n_runs, 'run')}, and {between(counts['voxels'], ',')} voxels each{where}) were aligned by "
         f"{joined(method(each) for each in scored.estimators.values())}."
     )
-    yield f"{_folds(scored.folds, evidence)} Parameters that were not fixed were set from each fit's own rows."
+    yield f"{_folds(scored.folds, data)} Parameters that were not fixed were set from each fit's own rows."
     if degrees := [each.degree for fold in scored.folds for each in held_out_stretches(fold.split)]:
         yield f"Drift was removed from each held-out stretch by a polynomial of degree {between(degrees)}."
-    for name, fits in evidence.fits.items():
-        whose = "The" if len(evidence.fits) == 1 else f"With {name}, the"
+    for name, fits in data.fits.items():
+        whose = "The" if len(data.fits) == 1 else f"With {name}, the"
         yield f"{whose} {'fits of the folds' if len(fits) > 1 else 'fit'} had {_choices(fits)}."
-    if evidence.saved:
-        yield f"The final model was fitted on all rows, and had {_choices([evidence.saved])}."
+    if data.saved:
+        yield f"The final model was fitted on all rows, and had {_choices([data.saved])}."
     yield f"Alignment was measured by {_MEASURES[metric].format(window=scored.window)}."
     if scores["null"].notna().any():
         yield _null(scores)
@@ -187,18 +246,18 @@ def _sentences(scored: Scored, evidence: Evidence) -> Iterator[str]:
         yield f"Under the null, that mean had a standard deviation of {' to '.join(ends)}."
 
 
-def _folds(folds: Sequence[Fold], evidence: Evidence) -> str:
-    run = evidence.study["run"].values
+def _folds(folds: Sequence[Fold], data: ReportData) -> str:
+    run = data.study["run"].values
     held = [np.unique(run[fold.rows.test]) for fold in folds]
     whole = all(np.array_equal(np.isin(run, own), f.rows.test) for own, f in zip(held, folds, strict=True))
     if whole and len(folds) == 1:
         runs = f"run{'s' * (held[0].size > 1)} {joined(map(str, held[0]))}"
         return f"Scores are from {runs}, which no fit had seen."
     parts = "whole runs" if whole else "contiguous stretches, whose neighbouring rows were not fitted either"
-    return f"Scores were cross-validated in {len(folds)} fold{'s' * (len(folds) > 1)} that held out {parts}."
+    return f"Scores were cross-validated in {counted(len(folds), 'fold')} that held out {parts}."
 
 
-def _choices(fits: Sequence[Fit]) -> str:
+def _choices(fits: Sequence[FitSummary]) -> str:
     found = {name: between(f.chosen[name] for f in fits if name in f.chosen) for name in fits[0].chosen}
     size = f"{found.pop('n_components')} shared dimensions"
     regions = f" in {between(fit.n_regions for fit in fits)} regions" if fits[0].n_regions else ""

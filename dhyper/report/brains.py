@@ -5,6 +5,7 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -16,7 +17,7 @@ from dhyper.core.blocks import fetch
 from dhyper.core.neighbours import Mesh
 from dhyper.errors import InputError, check_positive, listing
 from dhyper.io.export import place
-from dhyper.report.style import axes, label
+from dhyper.report.plots import axes, label
 from dhyper.store.geometry import HEMISPHERES, structures
 
 _MOST_SLICES = 8
@@ -25,10 +26,10 @@ _BACKGROUND = "#dfe2e6"
 
 def brain_map(
     values: Any,
-    study: Any,
+    study: xr.Dataset,
     *,
-    subject: Any = None,
-    meshes: Any = None,
+    subject: str | int | None = None,
+    meshes: object = None,
     vmax: float | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -67,7 +68,7 @@ def brain_map(
     return ax
 
 
-def checked_meshes(geometry: str, meshes: Any) -> dict[str, Mesh]:
+def checked_meshes(geometry: str, meshes: object) -> dict[str, Mesh]:
     if meshes is None:
         return {}
     sizes = {part["name"]: part["size"] for part in structures(geometry) if part["name"] in HEMISPHERES}

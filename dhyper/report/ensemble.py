@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, is_classifier
 
 from dhyper.ensemble.agreement import Agreement, accuracy, adjusted_rand, scores_by_subject
-from dhyper.report import plots, sections
-from dhyper.report.citations import between, joined, method
-from dhyper.report.findings import Gaps, standing_out
-from dhyper.report.page import Page
-from dhyper.report.style import number
+from dhyper.report import plots
+from dhyper.report.page import DataChecks, Page, standing_out
+from dhyper.report.text import between, counted, joined, method, number
 
 _MOST_DRAWN = 20  # regions
 _MOST_CROSSED = 12  # labels and clusters in a table of one by the other
@@ -44,14 +42,14 @@ class Brain(NamedTuple):
     """The study that the samples came from, if it is known, and where to draw on it."""
 
     study: xr.Dataset | None
-    meshes: Any
+    meshes: object
     no_map: str | None  # why not
 
 
 def ensemble_page(
     heading: str,
     facts: Mapping[str, str],
-    model: Any,
+    model: BaseEstimator,
     samples: pd.DataFrame,
     brain: Brain,
     *,
@@ -59,34 +57,36 @@ def ensemble_page(
     warnings: Sequence[str],
 ) -> Page:
     """`samples` has `subject`, `run`, `label`, `fitted` and `scored`; and `cluster`, or `used` and `predicted`."""
-    page, gaps = Page(heading, facts), None if brain.study is None else Gaps.of(brain.study)
+    page, checks = Page(heading, facts), None if brain.study is None else DataChecks.of(brain.study)
     page.section("Scores")
-    score = _add_scores(page, model, samples, gaps) if samples["scored"].any() else None
+    score = _add_scores(page, model, samples, checks) if samples["scored"].any() else None
     if score is None:
         page.text(_why_no_score(model, samples), "alert")
     if not is_classifier(model):
         _add_clusters(page, samples, score)
-    sections.add_warnings(page, [*(gaps.warnings if gaps else []), *warnings])
+    page.add_warnings([*(checks.warnings if checks else []), *warnings])
     _add_weights(page, model, samples)
     page.section("Brain map")
     if brain.study is None or brain.no_map:
         page.text(f"There is no map. {brain.no_map}")
     else:
         percent = (100 * model.region_weights_).rename("Weight, %")
-        sections.add_map(page, "Each region's share of the weight.", percent, brain.study, brain.meshes)
-    sections.add_methods(page, list(_sentences(model, samples, made_by, score)))
+        page.add_map("Each region's share of the weight.", percent, brain.study, brain.meshes)
+    page.add_methods(list(_sentences(model, samples, made_by, score)))
     return page
 
 
-def _metric(model: Any) -> str:
+def _metric(model: BaseEstimator) -> str:
     return "accuracy" if is_classifier(model) else "Adjusted Rand index"
 
 
-def _chance(model: Any) -> float:
+def _chance(model: BaseEstimator) -> float:
     return 1 / len(model.classes_) if is_classifier(model) else 0.0
 
 
-def _add_scores(page: Page, model: Any, samples: pd.DataFrame, gaps: Gaps | None) -> Agreement:
+def _add_scores(
+    page: Page, model: BaseEstimator, samples: pd.DataFrame, checks: DataChecks | None
+) -> Agreement:
     metric, chance, scored = _metric(model), _chance(model), samples[samples["scored"]]
     column, measure = ("predicted", accuracy) if is_classifier(model) else ("cluster", adjusted_rand)
     overall, scores = scores_by_subject(scored, column, measure)
@@ -98,17 +98,16 @@ def _add_scores(page: Page, model: Any, samples: pd.DataFrame, gaps: Gaps | None
     name = "held out" if is_classifier(model) else "clusters"
     table = scores.reset_index().assign(method=name).rename_axis(columns=metric)
     if is_classifier(model):
-        sections.add_subject_scores(page, table)
-    elif scores["score"].notna().any():
-        with page.figure("The clusters against the labels, within each subject.", 3.2) as ax:
-            plots.subject_scores(table, ax=ax)
+        page.add_subject_scores(table)
+    else:
+        page.add_subject_scores(table, "The clusters against the labels, within each subject.")
     page.table(_cells(scores, metric), "The score of each subject")
     if max(scored["label"].nunique(), scored[column].nunique()) <= _MOST_CROSSED:
         crossed = pd.crosstab(scored["label"], scored[column]).rename_axis(f"Label by {column}")
         page.table(crossed, "Where each label's samples went")
     page.text(_NULL, "note")
-    found = standing_out(scores, metric, gaps.counts.reindex(scores.index) if gaps else None)
-    sections.add_findings(page, found, f"The score is the {metric[0].lower()}{metric[1:]}.")
+    found = standing_out(scores, metric, checks.counts.reindex(scores.index) if checks else None)
+    page.add_findings(found, f"The score is the {metric[0].lower()}{metric[1:]}.")
     return overall
 
 
@@ -117,7 +116,7 @@ def _cells(scores: pd.DataFrame, metric: str) -> pd.DataFrame:
     return cells.assign(samples=scores["n"].map("{:,}".format)).rename_axis(metric)
 
 
-def _why_no_score(model: Any, samples: pd.DataFrame) -> str:
+def _why_no_score(model: BaseEstimator, samples: pd.DataFrame) -> str:
     if is_classifier(model):
         return "No sample was held out, so there is no score. Give --hold-out-runs or --hold-out-subjects."
     if samples["fitted"].any():
@@ -142,7 +141,7 @@ def _add_clusters(page: Page, samples: pd.DataFrame, score: Agreement | None) ->
             page.text(f"The clusters follow the {name}s{' more than the labels' * bool(score)}.", "alert")
 
 
-def _add_weights(page: Page, model: Any, samples: pd.DataFrame) -> None:
+def _add_weights(page: Page, model: BaseEstimator, samples: pd.DataFrame) -> None:
     page.section("Region weights")
     table = model.region_weights_.to_dataframe().sort_values("weight", ascending=False, kind="stable")
     drawn = min(len(table), _MOST_DRAWN)
@@ -173,12 +172,14 @@ def _add_weights(page: Page, model: Any, samples: pd.DataFrame) -> None:
     page.table(pd.DataFrame(cells), "Each region's weight and score")
 
 
-def _sentences(model: Any, samples: pd.DataFrame, made_by: str, score: Agreement | None) -> Iterator[str]:
+def _sentences(
+    model: BaseEstimator, samples: pd.DataFrame, made_by: str, score: Agreement | None
+) -> Iterator[str]:
     weights, classifies = model.region_weights_, is_classifier(model)
     used = samples[samples["used"] == "fitted"] if classifies else samples
     yield (
         f"{_described(used)}, with {between(weights['n_features'].values, ',')} features in each of "
-        f"{_counted(weights.size, 'region')}, "
+        f"{counted(weights.size, 'region')}, "
         + (
             f"trained one logistic regression per region (L2 penalty, C = 1, on standardized features) to tell "
             f"{len(model.classes_)} classes apart."
@@ -216,10 +217,6 @@ def _origin(made_by: Mapping[str, Any]) -> Iterator[str]:
 def _described(samples: pd.DataFrame, noun: str = "sample") -> str:
     runs = [str(run) for run in np.unique(samples["run"])]
     return (
-        f"{_counted(len(samples), noun)} of {_counted(samples['subject'].nunique(), 'subject')} "
+        f"{counted(len(samples), noun)} of {counted(samples['subject'].nunique(), 'subject')} "
         f"(run{'s' * (len(runs) > 1)} {joined(runs)})"
     )
-
-
-def _counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"

@@ -1,33 +1,79 @@
 """Plots of scores, and of what a fit chose."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from sklearn.base import BaseEstimator
 
+from dhyper.align.base import Aligner
 from dhyper.errors import InputError, check_count, listing
 from dhyper.metrics.tables import UNALIGNED, by_subject
-from dhyper.report.fits import Fit
-from dhyper.report.style import GREY, INK, axes, is_share, label, title
+from dhyper.report.text import is_share, title
 
+GREY, INK = "#8a8f98", "#1f2328"
+_LONGEST_LABEL = 28
 _MOST_NAMED = 40  # subjects along an axis
 _METRICS = ("segment_matching", "isc", "decoding")
 _MARKERS = "os^vDP<>"
 _LEGEND: dict[str, Any] = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
+_MOST_REGIONS = 24
+
+Scores: TypeAlias = pd.DataFrame | xr.DataArray | Mapping[str, xr.DataArray]
 
 
-def scores(scores: Any, *, ax: Axes | None = None) -> Axes:
+class Curve(NamedTuple):
+    ridges: np.ndarray
+    scores: np.ndarray
+    chosen: float
+    measure: str
+
+
+class Reliability(NamedTuple):
+    values: np.ndarray  # of the components that were tried
+    n_kept: int
+
+
+class FitSummary(NamedTuple):
+    """What a fitted aligner chose, and from which curves. It is small, and outlives the model's store.
+
+    A piecewise model has a curve for each of some evenly spaced regions.
+    """
+
+    chosen: dict[str, float]
+    curves: list[Curve]
+    reliabilities: list[Reliability]
+    n_regions: int  # 0 for the whole brain
+
+    @classmethod
+    def of(cls, model: object) -> "FitSummary":
+        if isinstance(model, cls):
+            return model
+        if not isinstance(model, Aligner):
+            raise InputError(f"This takes a fitted aligner, or a list of them, not {type(model).__name__}.")
+        chosen = {"n_components": float(model.n_components_)}
+        inner: Any = getattr(model, "estimator_", model)
+        regions = getattr(inner, "estimators_", {})
+        aligners = [regions[each] for each in list(regions)[:: len(regions) // _MOST_REGIONS + 1]] or [inner]
+        curves = [*filter(None, map(_curve, aligners))]
+        reliabilities = [*filter(None, map(_reliability, aligners))]
+        return cls(chosen | ({} if regions else _chosen(inner)), curves, reliabilities, len(regions))
+
+
+def scores(scores: Scores, *, ax: Axes | None = None) -> Axes:
     """A row for each method: its subjects' scores and their mean, their nulls with 2 SD to each side, and chance.
 
     `scores` is the second table of `compare(..., return_scores=True)`, what a metric returns, or
     `{name: what a metric returns}`.
     """
     methods, metric = _methods(scores)
-    ax, keys = axes(ax), dict[str, Any]()
+    ax, keys = axes(ax), dict[str, Artist]()
     for row, (own, colour) in enumerate(zip(methods.values(), _colours(methods), strict=True)):
         heights = row + np.linspace(-0.22, 0.22, len(own) + 2)[1:-1]
         if own["null"].notna().any():
@@ -45,7 +91,7 @@ def scores(scores: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def subject_scores(scores: Any, *, ax: Axes | None = None) -> Axes:
+def subject_scores(scores: Scores, *, ax: Axes | None = None) -> Axes:
     """A column for each subject: its score by each method, the null, and chance. `scores` is as for `scores`.
 
     Over 40 subjects are not named, but ranked by the first method.
@@ -55,7 +101,7 @@ def subject_scores(scores: Any, *, ax: Axes | None = None) -> Axes:
     if not (named := len(subjects) <= _MOST_NAMED):
         subjects = next(iter(methods.values()))["score"].reindex(subjects).sort_values().index
     ax, places, size = axes(ax), np.arange(1, len(subjects) + 1), 6 if named else 3
-    keys, more = [], dict[str, Any]()
+    keys, more = [], dict[str, Artist]()
     for number, ((name, own), colour) in enumerate(zip(methods.items(), _colours(methods), strict=True)):
         own, marker = own.reindex(subjects), _MARKERS[number % len(_MARKERS)]
         face = "none" if name == UNALIGNED else colour
@@ -75,18 +121,18 @@ def subject_scores(scores: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _null_range(scores: pd.DataFrame, metric: Any) -> tuple[pd.Series, pd.Series]:
+def _null_range(scores: pd.DataFrame, metric: Hashable) -> tuple[pd.Series, pd.Series]:
     null, reach = scores["null"], 2 * scores["null_sd"]
     return (null - reach).clip(lower=0 if is_share(metric) else None), null + reach
 
 
-def upright_letters(subjects: Collection[Any]) -> int:
+def upright_letters(subjects: Collection[object]) -> int:
     """The longest name's length, if the subjects' names along an axis must be turned upright; else 0."""
     longest = max((len(label(each)) for each in subjects), default=0)
     return longest if len(subjects) <= _MOST_NAMED and len(subjects) * longest > 60 else 0
 
 
-def ridge_curve(model: Any, *, ax: Axes | None = None) -> Axes:
+def ridge_curve(model: Aligner | Sequence[Aligner | FitSummary], *, ax: Axes | None = None) -> Axes:
     """The score of each ridge on held-out training rows, with a ring around the one that was chosen.
 
     `model` is a fitted aligner, or a list of them. A piecewise one gives a line for each of up to 24 regions.
@@ -104,7 +150,7 @@ def ridge_curve(model: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def reliability(model: Any, *, ax: Axes | None = None) -> Axes:
+def reliability(model: Aligner | Sequence[Aligner | FitSummary], *, ax: Axes | None = None) -> Axes:
     """Each component's correlation between subjects on held-out training rows. `model` is as for `ridge_curve`."""
     if not (found := [each for fit in _fits(model) for each in fit.reliabilities]):
         raise InputError("No reliability was measured. Fit a method that has n_components='auto'.")
@@ -119,7 +165,7 @@ def reliability(model: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def region_weights(model: Any, *, most: int = 20, ax: Axes | None = None) -> Axes:
+def region_weights(model: BaseEstimator, *, most: int = 20, ax: Axes | None = None) -> Axes:
     """The weights of the `most` heaviest regions of a MultiRegionEnsemble or a MultiRegionClassifier."""
     check_count("most", most)
     if (weights := getattr(model, "region_weights_", None)) is None:
@@ -136,7 +182,7 @@ def region_weights(model: Any, *, most: int = 20, ax: Axes | None = None) -> Axe
     return ax
 
 
-def _methods(scores: Any) -> tuple[dict[str, pd.DataFrame], Any]:
+def _methods(scores: Scores) -> tuple[dict[str, pd.DataFrame], Hashable]:
     """Each method's score, null and chance by subject, and the metric's name."""
     scores = {"aligned": scores} if isinstance(scores, xr.DataArray) else scores
     found, metric = {}, None
@@ -158,7 +204,7 @@ def _methods(scores: Any) -> tuple[dict[str, pd.DataFrame], Any]:
     return found, metric
 
 
-def _check_comparable(scores: Mapping[Any, xr.DataArray]) -> None:
+def _check_comparable(scores: Mapping[str, xr.DataArray]) -> None:
     """One axis holds one quantity."""
     if len(names := {each.name for each in scores.values()} & set(_METRICS)) > 1:
         raise InputError(f"The scores are of {listing(sorted(map(str, names)))}. Plot one metric at a time.")
@@ -170,23 +216,78 @@ def _check_comparable(scores: Mapping[Any, xr.DataArray]) -> None:
         )
 
 
-def _is_scores(value: Any) -> bool:
+def _is_scores(value: object) -> bool:
     return isinstance(value, xr.DataArray) and value.dims == ("subject",) and "subject" in value.indexes
 
 
-def _colours(methods: Mapping[str, Any]) -> list[str]:
+def _colours(methods: Collection[str]) -> list[str]:
     return [GREY if name == UNALIGNED else f"C{number}" for number, name in enumerate(methods)]
 
 
-def _name_scores(axis: Any, metric: Any) -> None:
+def _name_scores(axis: Axis, metric: Hashable) -> None:
     axis.set_label_text(label(title(metric)))
     if is_share(metric):
         axis.set_major_formatter(PercentFormatter(1))
 
 
-def _fits(model: Any) -> list[Fit]:
-    return [Fit.of(each) for each in (model if type(model) in (list, tuple) else [model])]
+def _fits(model: object) -> list[FitSummary]:
+    return [
+        FitSummary.of(each)
+        for each in (
+            model if isinstance(model, list | tuple) and not isinstance(model, FitSummary) else [model]
+        )
+    ]
 
 
 def _alpha(n_lines: int) -> float:
     return max(n_lines**-0.4, 0.3)
+
+
+def axes(ax: Axes | None) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot  # which chooses a back end, and the report needs none
+
+        ax = pyplot.subplots(layout="constrained")[1]
+    if not isinstance(ax, Axes):
+        raise InputError(f"ax must be one matplotlib Axes, not {type(ax).__name__}.")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def label(text: object) -> str:
+    """A user's text for a figure: short, and not taken for mathematics."""
+    text = "".join(letter if letter.isprintable() else " " for letter in str(text))
+    text = text if len(text) <= _LONGEST_LABEL else f"{text[:13]}…{text[-14:]}"
+    return text.replace("$", r"\$")
+
+
+def _chosen(model: Aligner) -> dict[str, float]:
+    """The fitted hyperparameters. One that differs between subjects or regions is given by its median."""
+    found = {name: getattr(model, f"{name}_", None) for name in ("ridge", "rank", "n_rounds")}
+    if getattr(model, "gamma", None) == "auto" and hasattr(model, "gamma_"):
+        found["gamma"] = model.gamma_
+    chosen = {}
+    for name, value in found.items():
+        values = np.asarray(value, float)  # None becomes NaN
+        if (finite := values[np.isfinite(values)]).size:
+            chosen[f"median {name}" if values.ndim else name] = float(np.median(finite))
+    return chosen
+
+
+def _curve(model: Aligner) -> Curve | None:
+    tuning = getattr(model, "tuning_", None)
+    if tuning is None or tuning.sizes["ridge"] < 2:
+        return None
+    if "score" in tuning.coords:
+        return Curve(tuning["ridge"].values, tuning["score"].values, model.ridge_, "shared information")
+    return Curve(tuning["ridge"].values, tuning.values, model.ridge_, "cosine with the class means")
+
+
+def _reliability(model: Aligner) -> Reliability | None:
+    kept = np.asarray(getattr(model, "reliability_", []), float)
+    if not np.isfinite(kept).any():
+        return None
+    tuning = getattr(model, "tuning_", None)
+    # The row of the chosen ridge goes on to the components that were dropped.
+    rows = [] if tuning is None else [row for row in tuning.values if np.array_equal(row[: kept.size], kept)]
+    return Reliability(rows[0] if rows else kept, kept.size)

@@ -18,8 +18,8 @@ from distributed.client import FutureCancelledError
 from sklearn.base import BaseEstimator
 
 import dhyper
-from dhyper.cli import methods
 from dhyper.cli.terminal import progress_bar
+from dhyper.core import registry
 from dhyper.core.progress import report
 
 FIXED = ["--ridge", "1", "--n-components", "3"]
@@ -266,14 +266,10 @@ def test_each_method_gets_its_parameters(study, tmp_path, options, parameters):
     common = ["--hold-out-runs=2", "--n-components=3", *QUICK]
     succeed("align", study, tmp_path, *common, "--method", *options.split())
     model = dhyper.load_model(tmp_path / "model.zarr", feature_map=np.tanh if "tanh" in options else None)
+    assert type(model) is registry.methods()[method]
     assert parameters.items() <= model.get_params().items()
-    assert facts(succeed("info", tmp_path / "model.zarr"))["Method"].startswith(methods.METHODS[method])
+    assert facts(succeed("info", tmp_path / "model.zarr"))["Method"].startswith(type(model).__name__)
     assert scores(tmp_path)["isc"].mean() > 0.2
-
-
-def test_every_parameter_of_a_method_is_an_option():
-    for name in methods.METHODS.values():
-        assert set(getattr(dhyper, name)().get_params()) <= {*methods.PARAMETERS, "device"}
 
 
 def test_trials_in_any_order_are_decoded(tmp_path):
@@ -390,8 +386,7 @@ class Plain(BaseEstimator):
 
 @pytest.fixture
 def plain_method(monkeypatch):
-    monkeypatch.setitem(methods.METHODS, "regularized", "Plain")
-    monkeypatch.setattr(dhyper, "Plain", Plain, raising=False)
+    monkeypatch.setattr(registry, "methods", lambda: {"regularized": Plain})
 
 
 def test_an_option_that_the_method_lacks(study, tmp_path, plain_method):

@@ -7,6 +7,7 @@ import pytest
 from aligners import assert_close, planted, regularized
 from command_line import refusal, succeed
 from regional import networks
+from report_files import sections
 
 import dhyper
 
@@ -60,18 +61,38 @@ def test_compare_wraps_its_methods_and_has_a_null(store, tmp_path):
     assert table.loc["regularized", "mean"] > 0.8
 
 
-def test_searchlight(tmp_path):
+@pytest.fixture
+def volumes(tmp_path):
     affine, images = np.diag([3.0, 3, 3, 1]), {}
     for subject, x in planted((48,) * 3, 120).items():
         images[subject] = [tmp_path / f"{subject}{run}.nii" for run in (1, 2)]
         for file, run in zip(images[subject], np.split(x, 2), strict=True):
             nib.Nifti1Image(run.T.reshape(4, 4, 3, -1), affine).to_filename(file)
     dhyper.from_images(images, tmp_path / "study.zarr", t_r=2)
+    return tmp_path / "study.zarr"
+
+
+def test_searchlight(volumes, tmp_path):
     options = ["--method", "searchlight", "--radius", 6, "--hold-out-runs", 2]
-    succeed("align", tmp_path / "study.zarr", tmp_path / "out", *options)
+    succeed("align", volumes, tmp_path / "out", *options)
     found = scores(tmp_path / "out")
     assert found["segment_matching"] > found["segment_matching_unaligned"] + 0.3
     assert "radius=6" in succeed("info", tmp_path / "out" / "model.zarr").output
+
+
+def test_a_method_in_searchlights(volumes, tmp_path):
+    options = ["--searchlight", "--radius", 6, "--spacing", 4, "--hold-out-runs", 2, *FIXED]
+    assert "Peak memory" in succeed("plan", volumes, *options).output
+    succeed("align", volumes, tmp_path / "out", *options)
+    model = dhyper.load_model(tmp_path / "out" / "model.zarr")
+    assert (type(model), model.radius, model.spacing) == (dhyper.SearchlightAlignment, 6, 4)
+    assert (type(model.estimator), model.estimator.ridge) == (dhyper.RegularizedHyperalignment, 0.5)
+    found = scores(tmp_path / "out")
+    assert found["segment_matching"] > found["segment_matching_unaligned"] + 0.3
+    assert "by regularized hyperalignment" in sections(tmp_path / "out" / "report.html")["Methods"]
+    succeed("compare", volumes, tmp_path / "compared", "--methods=regularized", "--no-null", *options)
+    table = pd.read_csv(tmp_path / "compared" / "comparison.tsv", sep="\t", index_col=0)
+    assert table.loc["regularized", "mean"] == pytest.approx(found["segment_matching"], abs=0.01)
 
 
 def test_refusals(store, tmp_path):
@@ -79,6 +100,7 @@ def test_refusals(store, tmp_path):
     out = tmp_path / "out"
     assert "--atlas" in refusal("align", tmp_path / "plain.zarr", out, "--piecewise")
     assert "has no --piecewise" in refusal("align", store, out, "--method", "searchlight", "--piecewise")
+    assert "not both" in refusal("align", store, out, "--searchlight", "--piecewise")
     assert "has no --radius" in refusal("align", store, out, "--piecewise", "--radius", 9)
     assert "linear maps" in refusal("align", store, out, "--connectivity", "--method", "kernel")
     assert not out.exists()

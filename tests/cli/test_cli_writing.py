@@ -12,7 +12,6 @@ from image_files import save, series
 from killing import all_there, plant, states_when_killed
 
 import dhyper
-from dhyper.cli import align as align_module
 from dhyper.cli import job
 from dhyper.cli.main import main
 
@@ -108,7 +107,7 @@ def test_a_users_image_is_not_taken_for_an_ensembles(tmp_path):
 
 
 def test_a_report_that_fails_costs_no_other_result(study, tmp_path, monkeypatch):
-    monkeypatch.setattr(align_module, "alignment_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(job, "alignment_report", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         align(study, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.zarr", "scores.tsv", "shared.zarr"]

@@ -71,7 +71,7 @@ def test_retired_workers_are_replaced(env, tmp_path, processes):
     env = env | {"DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT": "1s"}
     script = f"""
 import time, distributed
-from dhyper.cli.launch import start_cluster
+from dhyper.cli.cluster import start_cluster
 with start_cluster("slurm", {str(config)!r}, 1) as cluster, distributed.Client(cluster) as client:
     seen = set()
     while len(seen) <= {processes}:

@@ -25,7 +25,7 @@ import dhyper
 from dhyper import plots, select
 from dhyper.align.crossfit import Split
 from dhyper.metrics.voxels import Agreement, group_mean
-from dhyper.report.findings import Gaps, standing_out
+from dhyper.report.page import DataChecks, standing_out
 
 SUBJECTS = ["01", "<script>alert(1)</script>", "$\\frac{$", "被试 & \x01", "noise"]
 SHAPE, AFFINE = (6, 4, 3), np.diag([-3.0, 3, 3, 1])  # the first cells are the rightmost
@@ -97,7 +97,7 @@ def test_the_warnings_of_ingest_reach_the_report(tmp_path):
     with pytest.warns(dhyper.DataWarning, match="sub-02") as caught:
         made_by = json.loads(dhyper.from_bids(root, study, task="faces").attrs["made_by"])
     assert made_by["warnings"] == [str(each.message) for each in caught]
-    [shown] = Gaps.of(dhyper.open_study(study)).warnings
+    [shown] = DataChecks.of(dhyper.open_study(study)).warnings
     assert shown == "At ingest: " + made_by["warnings"][0].replace(f"{events.parent}/", "")
 
 
