@@ -239,7 +239,7 @@ def compare(
     results = [COMPARISON, COMPARISON_SCORES, REPORT]
     folder = ResultsFolder(out, results, overwrite=overwrite, command="compare", no_report=no_report)
     report = start_report(data, no_report, draw_on or parameters["meshes"])
-    cv: object = folds or "runs"
+    cv: int | str | list = folds or "runs"
     if hold_out_runs:
         cv = [[data["run_name"].values[side] for side in hold_out(data, run_numbers(data, hold_out_runs))[0]]]
     with folder:

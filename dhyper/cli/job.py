@@ -20,11 +20,12 @@ from dhyper.cli.results import FOLD, MODEL, SCORE_COLUMNS, SHARED, TABLE, write_
 from dhyper.cli.terminal import show, shown_warnings
 from dhyper.errors import TooLargeError, listing, warn
 from dhyper.metrics.comparison import Comparison
-from dhyper.metrics.folds import Fold, by_runs, hold_out, plan_folds
+from dhyper.metrics.correlation import Correlation
+from dhyper.metrics.folds import Fold, by_runs, hold_out, labels_differ, plan_folds
+from dhyper.metrics.inputs import Scorer
 from dhyper.metrics.null import null_folds
-from dhyper.metrics.scorers import Correlation, Matching, Scorer, labels_differ
-from dhyper.metrics.tables import UNALIGNED, by_subject, leaking, summarise
-from dhyper.metrics.tally import Tally
+from dhyper.metrics.segments import Matching
+from dhyper.metrics.tables import UNALIGNED, FoldScores, by_subject, leaking, summarise
 from dhyper.report.text import counted, number, title
 from dhyper.store.location import Location
 from dhyper.store.select import run_numbers
@@ -106,7 +107,7 @@ class Job(NamedTuple):
         train = self.folds[0].split.train if self.holds_out else self.study
         model = clone(self.estimator).fit(train, store=(folder / MODEL).url)
         write_shared(model.transform(self.study), folder / SHARED, made_by(model, source))
-        tallies = [Tally(scorer, [self.method], self.null_folds) for scorer in self.scorers]
+        tallies = [FoldScores(scorer, [self.method], self.null_folds) for scorer in self.scorers]
         for fold, result in self._held_out(folder, model):
             is_null = fold.split.order is not None
             for tally in tallies:

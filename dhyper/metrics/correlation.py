@@ -1,62 +1,118 @@
-"""The graphs of intersubject correlation."""
+"""Intersubject correlation (ISC): each subject's features against the other subjects' mean, over time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from dask import delayed
 
+from dhyper.core.arrays import Array, like, namespace, to_host
 from dhyper.core.tasks import batches, compute
-from dhyper.metrics.features import positions
-from dhyper.metrics.panel import Panel, as_one_step
-from dhyper.metrics.scores import feature_correlations
+from dhyper.guard.sample import positions
+from dhyper.metrics.features import ROUND_OFF, Source, SubjectSum, load, others_mean, zeroed
+from dhyper.metrics.inputs import (
+    Data,
+    ScoredData,
+    Scorer,
+    as_one_step,
+    checked_scores,
+    over_subjects,
+    score_table,
+)
 
 _STEP = "Correlating subjects"
 
 
-def mean_correlations(panel: Panel) -> list[xr.DataArray]:
+def isc(shared: Data, *, per_feature: bool = False, allow_fitted: bool = False) -> xr.DataArray:
+    """Each subject's correlation over time with the other subjects' mean, averaged over features.
+
+    `shared` and `allow_fitted` are as in `segment_matching`. Absent and constant features are left out.
+
+    Returns correlations over `subject`, with the coordinates `n_rows` and `n_features`. With `per_feature`
+    they are not averaged: one for each component or voxel of each subject, NaN where it was left out.
+    """
+    data = ScoredData(shared, allow_fitted=allow_fitted)
+    scores = _all_correlations(data) if per_feature else _mean_correlations(data)[0]
+    needs = "a feature that varies over three or more rows, both in it and in the others' mean"
+    return checked_scores(scores, needs, "Check the selection, and that the data are not constant.")
+
+
+class Correlation(Scorer):
+    name, needs = "isc", "three rows in common"
+
+    def can_score(self, test: xr.Dataset) -> bool:
+        return bool((test["has_time"].values.sum(axis=0) > 1).sum() > 2)
+
+    def score(self, data: xr.DataArray, parts: Sequence[slice] = ()) -> list[pd.DataFrame]:
+        found = _mean_correlations(ScoredData(data, parts=parts))
+        return [score_table(each, 0.0, each["n_rows"].values) for each in found]
+
+
+def _mean_correlations(data: ScoredData) -> list[xr.DataArray]:
     """For each part, each subject's mean over features, with `n_rows` and `n_features`; NaN if it has none."""
-    shape = len(panel.subjects), len(panel.parts)
+    shape = len(data.subjects), len(data.parts)
     sums, counts = np.zeros(shape), np.zeros(shape, int)
-    for found in _by_span(panel):
+    for found in _by_batch(data):
         sums += np.nansum(found, axis=2)
         counts += np.isfinite(found).sum(axis=2)
-    means, paired = sums / np.where(counts, counts, np.nan), panel.present & (panel.n_present > 1)
-    results = []
-    for number, part in enumerate(panel.parts):
-        coordinates = {
-            "subject": np.array(panel.subjects, object),
-            "n_rows": ("subject", paired[:, part].sum(axis=1)),
-            "n_features": ("subject", counts[:, number]),
-        }
-        results.append(xr.DataArray(means[:, number], coordinates, "subject", "isc"))
-    return results
+    means, paired = sums / np.where(counts, counts, np.nan), data.present & (data.n_present > 1)
+    return [
+        over_subjects("isc", data.subjects, mean, n_rows=paired[:, part].sum(axis=1), n_features=count)
+        for part, mean, count in zip(data.parts, means.T, counts.T, strict=True)
+    ]
 
 
-def all_correlations(panel: Panel) -> xr.DataArray:
+def _all_correlations(data: ScoredData) -> xr.DataArray:
     """(subject, feature), each subject's in the order of its own columns."""
-    found = np.concatenate([span[:, 0].astype(np.float32) for span in _by_span(panel)], axis=1)
-    scored = np.concatenate([span.ids for span in panel.spans])
-    columns = (positions(scored, ids) for ids in panel.features.of_subjects())
+    found = np.concatenate([each[:, 0].astype(np.float32) for each in _by_batch(data)], axis=1)
+    scored = np.concatenate([batch.ids for batch in data.batches])
+    columns = (positions(scored, ids) for ids in data.features.of_subjects())
     values = np.array([np.where(at >= 0, row[at], np.nan) for row, at in zip(found, columns, strict=True)])
-    subjects = np.array(panel.subjects, object)
-    if (data := panel.labelled) is None:
+    subjects = np.array(data.subjects, object)
+    if (given := data.labelled) is None:
         return xr.DataArray(values, {"subject": subjects}, ("subject", "feature"), "isc")
-    kept = {name: each.variable for name, each in data.coords.items() if "time" not in each.dims}
-    return xr.DataArray(values, kept | {"subject": subjects}, ("subject", data.dims[2]), "isc")
+    kept = {name: each.variable for name, each in given.coords.items() if "time" not in each.dims}
+    return xr.DataArray(values, kept | {"subject": subjects}, ("subject", given.dims[2]), "isc")
 
 
-def _by_span(panel: Panel) -> Iterator[np.ndarray]:
-    """(subject, part, feature) for each span. A graph takes few spans, so that their totals fit the workers."""
-    n = len(panel.subjects)
-    rounds = batches(panel.spans, -(-4 * panel.n_threads // max(n, 4)))
-    for done, spans in enumerate(rounds):
-        results = []
-        for span in spans:
-            reader = panel.reader(span)
-            pairs = (reader.beside_total(s, part) for s in range(n) for part in panel.parts)
-            results += [delayed(feature_correlations)(*pair) for pair in pairs]
+def _by_batch(data: ScoredData) -> Iterator[np.ndarray]:
+    """(subject, part, feature) for each batch. A graph takes few batches, so that their sums fit the workers."""
+    n = len(data.subjects)
+    rounds = batches(data.batches, -(-4 * data.n_threads // max(n, 4)))
+    for done, some in enumerate(rounds):
+        tasks = []
+        for batch in some:
+            everyone = data.subject_sum(batch)
+            tasks += [delayed(_correlate)(data.source(s, batch), everyone, data.parts) for s in range(n)]
         with as_one_step(_STEP, done, len(rounds)) if len(rounds) > 1 else nullcontext():
-            found = compute(results, _STEP)
-        yield from map(np.array, batches(batches(found, len(panel.parts)), n))
+            found = compute(tasks, _STEP)
+        yield from map(np.array, batches(found, n))
+
+
+def _correlate(source: Source, everyone: SubjectSum, parts: list[slice]) -> list[np.ndarray]:
+    x = load(source)
+    return [_feature_correlations(x[part, :], everyone.rows(part)) for part in parts]
+
+
+def _feature_correlations(x: Array, everyone: SubjectSum) -> np.ndarray:
+    """Each feature's correlation over time with the others' mean; NaN where either is absent or constant."""
+    xp = namespace(x)
+    others, own, theirs = others_mean(x, everyone)
+    both = own & theirs
+    n = np.maximum(to_host(xp.count_nonzero(both, axis=0)), 1)
+
+    def centred(values: Array) -> tuple[Array, np.ndarray, np.ndarray]:
+        values = zeroed(values, both)
+        mean = xp.sum(values, axis=0, dtype=xp.float64) / like(n, others)
+        values = zeroed(values - mean, both)
+        return values, np.abs(to_host(mean)), np.sqrt(to_host(xp.sum(values * values, axis=0)) / n)
+
+    x, x_level, x_std = centred(x)
+    others, level, std = centred(others)
+    # Taking a subject out of the total leaves its round-off behind, and a mean's grows with its rows.
+    tiny = ROUND_OFF * np.sqrt(n)
+    varies = (n > 2) & (x_std > tiny * x_level) & (std > tiny * (level + x_level + x_std))
+    covariance = to_host(xp.sum(x * others, axis=0)) / n
+    return np.clip(np.divide(covariance, x_std * std, out=np.full(n.shape, np.nan), where=varies), -1, 1)

@@ -1,12 +1,14 @@
-"""The graph of between-subject decoding."""
+"""Between-subject decoding: labelling each subject's rows with a classifier that was trained on the others."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from dask import delayed
-from sklearn.base import clone, is_classifier
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -18,22 +20,66 @@ from dhyper.core.subjects import label_table, lengthened
 from dhyper.core.survey import plain_arrays
 from dhyper.core.tasks import compute, share
 from dhyper.errors import InputError
-from dhyper.metrics.features import GridError
-from dhyper.metrics.panel import Panel, packed
+from dhyper.metrics.features import GridError, Source, load
+from dhyper.metrics.inputs import Data, ScoredData, Scorer, checked_scores, over_subjects, score_table
+
+Labels = ArrayLike | Mapping[str, ArrayLike]
 
 _BYTES_PER_CELL = 32  # of a part: its rows, the training rows as float64, and a classifier's two copies
-_COUNTS = ("n_classes", "n_rows", "n_features")
 
 
-class Trials(Panel):
-    """A Panel in which only labelled rows are present. `labels` is (subject, time)."""
+def decode_between_subjects(
+    shared: Data,
+    y: Labels | None = None,
+    *,
+    classifier: BaseEstimator | None = None,
+    allow_fitted: bool = False,
+) -> xr.DataArray:
+    """How well a classifier that was trained on all other subjects labels each subject's rows.
 
-    def __init__(self, data: Any, y: Any = None, **options: Any) -> None:
+    `shared` and `allow_fitted` are as in `segment_matching`. Only labelled rows count, so subjects may differ
+    in the order and number of their trials. Features that some subject lacks are left out.
+
+    y
+        One row of labels for all, a row each, or `{subject: row}`; "", None and NaN are unlabelled. By default
+        the coordinate `label`.
+    classifier
+        Any scikit-learn classifier, which is cloned for each subject and is given the labels as text. By
+        default, logistic regression on standardized features.
+
+    Returns accuracies over `subject`, with the coordinates `chance` (the share of the subject's commonest
+    class), `balanced_accuracy` (whose chance is 1 / `n_classes`), `n_rows` and `n_features`.
+    """
+    classifier = _as_classifier(classifier)
+    [scores] = _decode(_LabelledData(shared, y, allow_fitted=allow_fitted), classifier)
+    return checked_scores(
+        scores, "a labelled row, and two classes among the others' rows", "Check the labels."
+    )
+
+
+class Decoding(Scorer):
+    name, needs, timed = "decoding", "labelled rows of two classes", False
+
+    def can_score(self, test: xr.Dataset) -> bool:
+        labels = np.where(test["has_time"].values, test["label"].values, "")
+        return sum(len(set(own.tolist()) - {""}) > 1 for own in labels) > 1
+
+    def score(self, data: xr.DataArray, parts: Sequence[slice] = ()) -> list[pd.DataFrame]:
+        found = _decode(_LabelledData(data, parts=parts), _as_classifier(None))
+        return [score_table(each, each["chance"].values, each["n_rows"].values) for each in found]
+
+
+class _LabelledData(ScoredData):
+    """Data in which only labelled rows are present. `labels` is (subject, time)."""
+
+    def __init__(
+        self, data: Data, y: Labels | None = None, *, allow_fitted: bool = False, parts: Sequence[slice] = ()
+    ) -> None:
         self._y = y
         self._lengths: list[int] | None = None
-        super().__init__(data, **options)
+        super().__init__(data, allow_fitted=allow_fitted, parts=parts)
 
-    def _plain(self, data: Any) -> dict[str, Array]:
+    def _plain(self, data: Data) -> dict[str, Array]:
         arrays = plain_arrays(data, ragged=True)
         self._lengths = lengths = [array.shape[0] for array in arrays.values()]
         return {subject: lengthened(array, max(lengths)) for subject, array in arrays.items()}
@@ -47,7 +93,7 @@ class Trials(Panel):
             )
             raise InputError(f"Decoding needs at least 2 classes, and there is {found}.")
         n_rows = max(int(self.present[:, part].sum()) for part in self.parts)
-        n_features = sum(len(span.ids) for span in self.spans)
+        n_features = sum(len(batch.ids) for batch in self.batches)
         check_task_memory(
             (_BYTES_PER_CELL * n_rows + 4 * int(self.present.sum())) * n_features,
             f"Training a classifier on {n_rows:,} rows of {n_features:,} features",
@@ -59,8 +105,8 @@ class Trials(Panel):
         if y is None:
             y = data["label"] if data is not None and "label" in data.coords else [""] * self.n_rows
         if isinstance(y, xr.DataArray):
-            timed = data is not None and "time" in y.indexes and "time" in data.indexes
-            if timed and data is not None and not y.indexes["time"].equals(data.indexes["time"]):
+            own, theirs = y.indexes.get("time"), None if data is None else data.indexes.get("time")
+            if own is not None and theirs is not None and not own.equals(theirs):
                 raise InputError("y is of other time points than the data. Select the same rows of both.")
             return label_table(y.copy(deep=False, data=fetch(y.data)), self.subjects, self.n_rows)
         if isinstance(y, list | tuple) and len(y) == len(self.subjects) and np.ndim(y[0]) == 1:
@@ -77,7 +123,7 @@ class Trials(Panel):
         return table
 
 
-def as_classifier(classifier: Any) -> Any:
+def _as_classifier(classifier: BaseEstimator | None) -> BaseEstimator:
     if classifier is None:
         return make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
     if isinstance(classifier, type) or not hasattr(classifier, "get_params") or not is_classifier(classifier):
@@ -88,31 +134,27 @@ def as_classifier(classifier: Any) -> Any:
 class _Samples(NamedTuple):
     values: np.ndarray  # (sample, feature)
     labels: np.ndarray
-    owners: np.ndarray
+    owners: np.ndarray  # the position of each sample's subject
 
 
-def decode(trials: Trials, classifier: Any) -> list[xr.DataArray]:
+def _decode(data: _LabelledData, classifier: BaseEstimator) -> list[xr.DataArray]:
     """For each part of the rows, each subject's accuracy; NaN where there is nothing to score."""
-    n = len(trials.subjects)
-    readers, model = [trials.reader(span) for span in trials.spans], share(classifier)
+    n, model = len(data.subjects), share(classifier)
     own = [
-        delayed(np.hstack)(
-            [delayed(_present)(reader.values(s), packed(trials.present[s])) for reader in readers]
-        )
-        for s in range(n)
+        delayed(_read)([data.source(s, batch) for batch in data.batches], data.present[s]) for s in range(n)
     ]
-    owners, rows = np.nonzero(trials.present)
-    labels, results = trials.labels[trials.present].astype(str), []
-    for part in trials.parts:
+    owners, rows = np.nonzero(data.present)
+    labels, tasks = data.labels[data.present].astype(str), []
+    for part in data.parts:
         chosen = (rows >= part.start) & (rows < part.stop)
         samples = delayed(_pooled)(own, share((chosen, labels, owners)))
-        results += [delayed(_left_out)(model, samples, subject) for subject in range(n)]
-    found = np.array(compute(results, "Decoding")).reshape(len(trials.parts), n, -1)
-    return [_labelled(each, trials.subjects) for each in found]
+        tasks += [delayed(_left_out)(model, samples, subject) for subject in range(n)]
+    found = np.array(compute(tasks, "Decoding")).reshape(len(data.parts), n, -1)
+    return [_as_scores(each, data.subjects) for each in found]
 
 
-def _present(x: Array, rows: np.ndarray) -> np.ndarray:
-    return to_host(keep(x, rows, 0))
+def _read(sources: list[Source], rows: np.ndarray) -> np.ndarray:
+    return np.hstack([to_host(keep(load(source), rows, 0)) for source in sources])
 
 
 def _pooled(own: list[np.ndarray], rows: tuple[np.ndarray, np.ndarray, np.ndarray]) -> _Samples:
@@ -124,7 +166,7 @@ def _pooled(own: list[np.ndarray], rows: tuple[np.ndarray, np.ndarray, np.ndarra
     return _Samples(values[:, common], labels[chosen], owners[chosen])
 
 
-def _left_out(classifier: Any, samples: _Samples, subject: int) -> tuple[float, ...]:
+def _left_out(classifier: BaseEstimator, samples: _Samples, subject: int) -> tuple[float, ...]:
     values, labels, owners = samples
     test = owners == subject
     if not test.any() or np.unique(labels[~test]).size < 2:
@@ -136,10 +178,7 @@ def _left_out(classifier: Any, samples: _Samples, subject: int) -> tuple[float, 
     return hits.mean(), counts.max() / hits.size, balanced, counts.size, hits.size, values.shape[1]
 
 
-def _labelled(found: np.ndarray, subjects: list[str]) -> xr.DataArray:
-    accuracy, chance, balanced, *counts = found.T
-    coordinates = {"subject": np.array(subjects, object), "chance": chance, "balanced_accuracy": balanced}
-    coordinates |= {name: each.astype(int) for name, each in zip(_COUNTS, counts, strict=True)}
-    return xr.DataArray(
-        accuracy, {n: ("subject", each) for n, each in coordinates.items()}, "subject", "decoding"
-    )
+def _as_scores(found: np.ndarray, subjects: list[str]) -> xr.DataArray:
+    accuracy, chance, balanced = found.T[:3]
+    counts = dict(zip(("n_classes", "n_rows", "n_features"), found.T[3:].astype(int), strict=True))
+    return over_subjects("decoding", subjects, accuracy, chance=chance, balanced_accuracy=balanced, **counts)

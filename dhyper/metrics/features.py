@@ -1,24 +1,36 @@
-"""Which column of each subject is which feature, in spans that a task can hold."""
+"""Reading the same features of every subject, a batch at a time, and the mean of all subjects but one.
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+Arrays are (time, feature), with NaN in absent cells. Sums are float64, since a score can hang on the last digits
+of a correlation when features have baselines.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 from dask import delayed
+from dask.delayed import Delayed
 
-from dhyper.core.arrays import Array, floating, like, namespace, take
-from dhyper.core.blocks import Block, Stream, fetch, fetch_rows, streams
+from dhyper.core.arrays import Array, floating, like, namespace, take, to_host
+from dhyper.core.blocks import Block, Stream, fetch, fetch_rows, join, streams
+from dhyper.core.tasks import batches, tree
 from dhyper.errors import InputError
+from dhyper.guard.sample import positions
 from dhyper.store.geometry import describe, same_grid
 from dhyper.store.schema import PADDING
+
+ROUND_OFF = 64 * float(np.finfo(np.float64).eps)
 
 
 class GridError(InputError):
     """Subjects whose voxels do not correspond."""
 
 
-class Span(NamedTuple):
+class FeatureBatch(NamedTuple):
+    """As many features as a task can hold."""
+
     ids: np.ndarray  # sorted
     blocks: np.ndarray  # (subject, 2): the first block that holds any of them, and the end
 
@@ -28,11 +40,11 @@ class Features:
 
     def __init__(self, sources: list[Stream], width: int, labelled: xr.DataArray | None) -> None:
         self._sources = sources
-        self._ids = _voxel_ids(labelled) if labelled is not None else None
-        self._id_streams = streams(self._ids) if self._ids is not None else None
+        self._ids = voxel_ids(labelled) if labelled is not None else None
+        self._id_streams = streams(self._ids) if self._ids is not None else []
         if labelled is not None and self._ids is not None:
             _check_grid(labelled)
-        self.spans = self._find_blocks(self._cut(width))
+        self.batches = self._find_blocks(self._cut(width))
 
     def of_subjects(self) -> Iterator[np.ndarray]:
         """The id of each subject's columns; PADDING for an absent voxel."""
@@ -40,46 +52,29 @@ class Features:
             return fetch_rows(self._ids)
         return (np.arange(source.n_voxels) for source in self._sources)
 
-    def gather(self, subject: int, span: Span, wanted: Any) -> Any:
-        """A task argument that arrives as Columns. `wanted` refers to `span.ids`."""
-        first, end = map(int, span.blocks[subject])
-        blocks = self._sources[subject].blocks(range(first, end))
-        ids = self._id_streams[subject].whole() if self._id_streams else None
-        return delayed(_gather)(blocks, ids, wanted)
+    def blocks(self, subject: int, batch: FeatureBatch) -> tuple[list[Block], list[Block]]:
+        """Task arguments: the blocks of a subject's values in this batch, and those of its voxel ids."""
+        values = self._sources[subject].blocks(range(*batch.blocks[subject].tolist()))
+        return values, self._id_streams[subject].blocks() if self._id_streams else []
 
     def _cut(self, width: int) -> list[np.ndarray]:
-        """Group the ids by where most subjects store them, so that a span touches few blocks."""
+        """Group the ids by where most subjects store them, so that a batch touches few blocks."""
         source = self._sources[0]
-        ids, place = np.arange(source.n_voxels), np.arange(source.n_voxels)
+        ids = place = np.arange(source.n_voxels)
         if self._ids is not None:
-            ids, place = self._mean_places()
+            n_subjects, column_sums = count_voxels(self._ids)
+            ids = np.flatnonzero(n_subjects > 1)
+            place = column_sums[ids] / n_subjects[ids]
+        if not len(ids):
+            raise GridError("No voxel is present in two subjects, so they can be compared only once aligned.")
         if len(ids) <= width:
             return [ids]
         edges = [source.columns(span).start for span in source.spans(width)]
         order = np.argsort(place, kind="stable")
-        groups = np.split(ids[order], np.searchsorted(place[order], edges[1:]))
-        return [
-            np.sort(part)
-            for group in groups
-            if len(group)
-            for part in np.array_split(group, -(-len(group) // width))
-        ]
+        groups = filter(len, np.split(ids[order], np.searchsorted(place[order], edges[1:])))
+        return [np.sort(part) for group in groups for part in np.array_split(group, -(-len(group) // width))]
 
-    def _mean_places(self) -> tuple[np.ndarray, np.ndarray]:
-        """The ids that two or more subjects have, and their mean column."""
-        count, place = np.zeros(0, int), np.zeros(0)
-        for ids in self.of_subjects():
-            columns = np.flatnonzero(ids != PADDING)
-            more = (0, max(int(ids.max()) + 1 - len(count), 0))
-            count, place = np.pad(count, more), np.pad(place, more)
-            count[ids[columns]] += 1
-            place[ids[columns]] += columns
-        ids = np.flatnonzero(count > 1)
-        if not len(ids):
-            raise GridError("No voxel is present in two subjects, so they can be compared only once aligned.")
-        return ids, place[ids] / count[ids]
-
-    def _find_blocks(self, groups: list[np.ndarray]) -> list[Span]:
+    def _find_blocks(self, groups: list[np.ndarray]) -> list[FeatureBatch]:
         wanted = np.concatenate(groups)
         group_of = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
         blocks = np.empty((len(groups), len(self._sources), 2), int)
@@ -91,40 +86,10 @@ class Features:
             np.minimum.at(first, group_of[found], block)
             np.maximum.at(last, group_of[found], block)
             blocks[:, subject] = np.stack([np.minimum(first, last), last + 1], axis=1)
-        return [Span(*span) for span in zip(groups, blocks, strict=True)]
+        return list(map(FeatureBatch, groups, blocks))
 
 
-def positions(ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Where each of `wanted` stands in `ids`, or -1."""
-    order = np.argsort(ids, kind="stable")
-    found = order[np.minimum(np.searchsorted(ids, wanted, sorter=order), len(ids) - 1)]
-    return np.where(ids[found] == wanted, found, -1)
-
-
-class Columns(NamedTuple):
-    values: Array  # (time, feature), NaN where the subject lacks the feature
-    source: np.ndarray  # the subject's own column for each feature, or -1
-
-
-def _gather(blocks: list[Block], ids: np.ndarray | None, wanted: np.ndarray) -> Columns:
-    source = wanted if ids is None else positions(ids, wanted)
-    parts: list[Array] = []
-    order = []
-    for block in blocks:
-        inside = np.flatnonzero((source >= block.start) & (source < block.stop))
-        if len(inside) or (block is blocks[-1] and not parts):
-            x, columns = floating(block.load()), source[inside] - block.start
-            parts.append(x if np.array_equal(columns, np.arange(x.shape[1])) else take(x, columns, 1))
-            order.append(inside)
-    if len(lacking := np.flatnonzero(source < 0)):
-        parts.append(like(np.full((parts[0].shape[0], len(lacking)), np.nan, np.float32), parts[0]))
-        order.append(lacking)
-    x = parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts, axis=1)
-    places = np.concatenate(order)
-    return Columns(x if (np.diff(places) > 0).all() else take(x, np.argsort(places), 1), source)
-
-
-def _voxel_ids(data: xr.DataArray) -> Array | None:
+def voxel_ids(data: xr.DataArray) -> Array | None:
     """(subject, voxel) ids with absent voxels as PADDING, or None where the features are not voxels."""
     dim = data.dims[-1]
     known = {
@@ -140,6 +105,18 @@ def _voxel_ids(data: xr.DataArray) -> Array | None:
     return ids.fillna(PADDING).astype(np.int64).set_dims(sizes).transpose(*sizes).data
 
 
+def count_voxels(ids: Array) -> tuple[np.ndarray, np.ndarray]:
+    """By voxel id: how many subjects have the voxel, and the sum of its columns in them."""
+    count, column_sums = np.zeros(0, int), np.zeros(0)
+    for own in fetch_rows(ids):
+        columns = np.flatnonzero(own != PADDING)
+        more = (0, max(int(own.max()) + 1 - len(count), 0))
+        count, column_sums = np.pad(count, more), np.pad(column_sums, more)
+        count[own[columns]] += 1
+        column_sums[own[columns]] += columns
+    return count, column_sums
+
+
 def _check_grid(data: xr.DataArray) -> None:
     name = next((name for name in ("geometry", "space_id") if name in data.coords), None)
     if name is None or not data[name].ndim:
@@ -152,3 +129,129 @@ def _check_grid(data: xr.DataArray) -> None:
                 f"Subject {str(subjects[0])!r} has {first} and subject {str(subject)!r} has {other}, so "
                 "their voxels do not correspond. Score them once aligned, or ingest on one grid."
             )
+
+
+class AxisNames(NamedTuple):
+    """What a task needs to point at a bad value."""
+
+    times: np.ndarray
+    feature: str
+    voxels_are_marked: bool  # so a column of NaN that `has_voxel` vouches for is damage, not absence
+
+
+@dataclass(frozen=True)
+class FeatureReader:
+    """What a task receives, so that it reads a batch of one subject's features itself."""
+
+    subject: str
+    blocks: list[Block]
+    id_blocks: list[Block]  # none where a feature's id is its position
+    wanted: np.ndarray  # feature ids
+    packed_rows: np.ndarray  # the present rows as bits, which keeps a graph of many subjects small
+    rows_known: bool  # if not, a row of NaN is absent too
+    names: AxisNames
+
+    def load(self) -> Array:
+        columns = positions(join(self.id_blocks), self.wanted) if self.id_blocks else self.wanted
+        x = self._gather(columns)
+        xp, rows = namespace(x), np.unpackbits(self.packed_rows, count=x.shape[0]).astype(bool)
+        if not rows.all():
+            x = xp.where(like(rows[:, None], x, cast=False), x, like(np.nan, x))
+        if not xp.all(xp.isfinite(x)):
+            self._refuse_stray_values(to_host(x), rows, columns)
+        return x
+
+    def _gather(self, columns: np.ndarray) -> Array:
+        """These columns, on the blocks' device; NaN for column -1."""
+        parts: list[Array] = []
+        order = []
+        for block in self.blocks:
+            inside = np.flatnonzero((columns >= block.start) & (columns < block.stop))
+            if len(inside) or (block is self.blocks[-1] and not parts):
+                x, own = floating(block.load()), columns[inside] - block.start
+                parts.append(x if np.array_equal(own, np.arange(x.shape[1])) else take(x, own, 1))
+                order.append(inside)
+        if len(lacking := np.flatnonzero(columns < 0)):
+            parts.append(like(np.full((parts[0].shape[0], len(lacking)), np.nan, np.float32), parts[0]))
+            order.append(lacking)
+        x = parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts, axis=1)
+        places = np.concatenate(order)
+        return x if (np.diff(places) > 0).all() else take(x, np.argsort(places), 1)
+
+    def _refuse_stray_values(self, x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
+        """Refuse a NaN or an infinity that is in neither an absent row nor an absent column."""
+        filled, feature = ~np.isnan(x), self.names.feature
+        needed = columns >= 0 if self.names.voxels_are_marked else filled.any(axis=0)
+        rows = rows if self.rows_known else np.asarray(filled.any(axis=1))
+        if (stray := ~np.isfinite(x) & rows[:, None] & needed).any():
+            row, column = np.unravel_index(stray.argmax(), stray.shape)
+            raise InputError(
+                f"Subject {self.subject!r} has {float(x[row, column])} at {feature} {columns[column]}, time "
+                f"point {self.names.times[row]}. Repair the value, set its whole row to NaN, or leave the "
+                f"{feature} out."
+            )
+
+
+Source = FeatureReader | Array  # a subject's features: still to be read, or kept in memory
+
+
+def load(source: Source) -> Array:
+    return source.load() if isinstance(source, FeatureReader) else source
+
+
+def filled_rows(x: Array) -> np.ndarray:
+    """A host mask of the rows that are not all NaN."""
+    xp = namespace(x)
+    return ~to_host(xp.all(xp.isnan(x), axis=1))
+
+
+class SubjectSum(NamedTuple):
+    """The sum over subjects of each cell, and how many have it."""
+
+    values: Array
+    count: Array
+
+    def rows(self, part: slice) -> "SubjectSum":
+        return SubjectSum(self.values[part, :], self.count[part, :])
+
+
+def sum_subjects(sources: list[Source]) -> Delayed:
+    """A task that gives their SubjectSum. The tasks under it hold one subject at a time."""
+    return tree(_add_sums, [delayed(_sum)(some) for some in batches(sources, 4)])
+
+
+def _sum(sources: list[Source]) -> SubjectSum:
+    return _add_sums(_as_sum(load(source)) for source in sources)
+
+
+def _as_sum(x: Array) -> SubjectSum:
+    xp = namespace(x)
+    present = xp.isfinite(x)
+    return SubjectSum(zeroed(x, present), xp.astype(present, xp.int8))
+
+
+def _add_sums(sums: Iterable[SubjectSum]) -> SubjectSum:
+    rest = iter(sums)
+    values, count = next(rest)
+    xp = namespace(values)
+    values, count = xp.astype(values, xp.float64, copy=True), xp.astype(count, xp.int32, copy=True)
+    for other in rest:
+        values += other.values
+        count += other.count
+    return SubjectSum(values, count)
+
+
+def zeroed(x: Array, mask: Array) -> Array:
+    xp = namespace(x)
+    return x if xp.all(mask) else xp.where(mask, x, like(0, x))
+
+
+def others_mean(x: Array, everyone: SubjectSum) -> tuple[Array, Array, Array]:
+    """The others' mean (0 where there is none), the cells that `x` has, and those that any other has."""
+    xp = namespace(x)
+    own = xp.isfinite(x)
+    count = everyone.count - xp.astype(own, xp.int8)
+    theirs = count > 0
+    mean = everyone.values - zeroed(x, own)
+    mean /= xp.astype(xp.maximum(count, like(1, count)), xp.float32)
+    return mean, own, theirs

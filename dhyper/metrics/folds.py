@@ -1,27 +1,43 @@
-"""Splitting a study into rows to fit and rows to score, and pooling the scores of the splits."""
+"""Splitting a study into rows to fit and rows to score, so that the two sides share no noise.
+
+A run's baseline and drift reach across any gap. A fit on one part of the run learns them as if they were shared,
+and finds them again in the part that is held out. So they are taken out of the held-out rows.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from numbers import Integral
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
+import dask.array as da
 import numpy as np
-import pandas as pd
 import xarray as xr
+from sklearn.base import BaseEstimator
 
 from dhyper.align.crossfit import Split, check_fits
+from dhyper.core.arrays import Array, double, like, namespace
+from dhyper.core.blocks import fetch
 from dhyper.core.subjects import as_subjects
 from dhyper.errors import InputError, LeakError, check_count, listing, warn
 from dhyper.guard.identity import seen_ids
 from dhyper.guard.marks import Marks, mark_rows, seen_rows
 from dhyper.guard.sample import sampled_study
-from dhyper.metrics.scorers import Decoding, Matching, Scorer, labels_differ
+from dhyper.metrics.decoding import Decoding
+from dhyper.metrics.features import ROUND_OFF, zeroed
+from dhyper.metrics.inputs import Scorer
+from dhyper.metrics.segments import Matching
 from dhyper.store.select import select
+
+CrossValidation = str | int | Iterable[Sequence[Sequence[int | str]]]
 
 _MOST_FOLDS = 5
 _GAP_SECONDS = 20  # about the length of the haemodynamic response
 _GAP_ROWS = 10  # where the repetition time is unknown
 _LEAST_ROWS = 3  # for a subject to take part in a fit
+
+_LEAST_DEGREE = 2  # of the polynomial that stands for the drift
+_SECONDS_PER_DEGREE = 60  # which takes out about what a high-pass filter of two minutes does
+_LEAST_ROWS_PER_DEGREE = 8
+_USUAL_T_R = 2.0  # where it is unknown
 
 
 class Rows(NamedTuple):
@@ -38,6 +54,10 @@ class Fold(NamedTuple):
     rows: Rows
     split: Split
     repeated: dict[str, int]  # by subject, the test rows that are left out because the fit has them too
+
+    def map_sides(self, change: Callable[[xr.Dataset], xr.Dataset]) -> "Fold":
+        train, test = change(self.split.train), change(self.split.test)
+        return self._replace(split=self.split._replace(train=train, test=test))
 
 
 def hold_out(study: xr.Dataset, runs: Sequence[int]) -> list[Rows]:
@@ -57,12 +77,12 @@ def by_runs(study: xr.Dataset, window: int, most: int | None = _MOST_FOLDS) -> l
     """Leave out runs in turn, neighbours together if they are over `most`; in a study of one run, stretches."""
     run = study["run"].values
     if len(runs := np.unique(run)) == 1:
-        return _stretches(study, int(np.clip(run.size // (4 * window), 2, _MOST_FOLDS)))
+        return _contiguous(study, int(np.clip(run.size // (4 * window), 2, _MOST_FOLDS)))
     tests = [np.isin(run, group) for group in np.array_split(runs, min(len(runs), most or len(runs)))]
     return [Rows(~test, test) for test in tests]
 
 
-def _stretches(study: xr.Dataset, n_folds: int) -> list[Rows]:
+def _contiguous(study: xr.Dataset, n_folds: int) -> list[Rows]:
     """Contiguous folds. Neighbours of the test rows in their run share their noise, and are not fitted."""
     run, place, t_r = (study[name].values for name in ("run", "run_row", "t_r"))
     if n_folds > run.size:
@@ -78,11 +98,11 @@ def _stretches(study: xr.Dataset, n_folds: int) -> list[Rows]:
     return folds
 
 
-def by_cv(study: xr.Dataset, cv: Any, window: int) -> list[Rows]:
+def by_cv(study: xr.Dataset, cv: CrossValidation, window: int) -> list[Rows]:
     """The folds that `compare`'s argument names."""
-    if isinstance(cv, str | Integral) or not np.iterable(cv):
+    if isinstance(cv, str | int) or not np.iterable(cv):
         check_count("cv", cv, "runs", least=2)
-        return by_runs(study, window, None) if cv == "runs" else _stretches(study, int(cv))
+        return by_runs(study, window, None) if cv == "runs" else _contiguous(study, int(cv))
     pairs = list(cv)
     if not pairs or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise InputError("cv must list (train, test) pairs of run lists, such as [([1, 2], [3])].")
@@ -147,7 +167,7 @@ def plan_folds(
     candidates: Sequence[Rows],
     scorer: Scorer | None,
     window: int,
-    estimators: Mapping[str, Any],
+    estimators: Mapping[str, BaseEstimator],
 ) -> tuple[list[Fold], Scorer]:
     """The folds that can be scored, and by what: unless it is given, by decoding where there are classes.
 
@@ -191,33 +211,94 @@ def _warn_of_repeats(folds: list[Fold]) -> None:
         )
 
 
-def score_aligned(scorer: Scorer, shared: xr.DataArray, fold: Fold) -> pd.DataFrame:
-    present = fold.split.test["has_time"].variable
-    return scorer.score(shared.assign_coords(has_time=present))[0].assign(fold=fold.number)
+def labels_differ(study: xr.Dataset) -> bool:
+    """Whether some row has different labels for two subjects, so that rows are not common moments."""
+    labels = study["label"].values
+    labelled = study["has_time"].values & (labels != "")
+    return bool((labelled & (labels != labels[labelled.argmax(axis=0), np.arange(labels.shape[1])])).any())
 
 
-def score_unaligned(scorer: Scorer, study: xr.Dataset, folds: Sequence[Fold]) -> list[pd.DataFrame]:
-    """The scores of the folds' voxels. They are laid end to end, so that all share the passes over the data."""
-    rows = [np.flatnonzero(fold.rows.test) for fold in folds]
-    tests = [fold.split.test for fold in folds]
-    present = [test["has_time"].reindex(subject=study["subject"], fill_value=False).values for test in tests]
-    bold = study["bold"].isel(time=np.concatenate(rows))
-    bold = bold.assign_coords(has_time=(("subject", "time"), np.hstack(present)))
-    ends = np.cumsum([each.size for each in rows]).tolist()
-    tables = scorer.score(bold, [slice(end - each.size, end) for each, end in zip(rows, ends, strict=True)])
-    return [
-        table[table.index.isin(test["subject"].values)].assign(fold=fold.number)
-        for table, test, fold in zip(tables, tests, folds, strict=True)
+def regions_used(shared: xr.DataArray, earlier: np.ndarray | None = None) -> np.ndarray | None:
+    """The regions that a transform is made of, among the `earlier` ones. None stands for the whole brain."""
+    if "component_region" not in shared.coords:
+        return earlier
+    regions = np.unique(shared["component_region"].values)
+    return regions if earlier is None else np.intersect1d(earlier, regions)
+
+
+def within(study: xr.Dataset, regions: np.ndarray | None) -> xr.Dataset:
+    """The study's voxels in these regions. It is the study itself if that leaves none out."""
+    if regions is None or (inside := np.isin(fetch(study["voxel_region"].data), regions)).all():
+        return study
+    if not inside.any():
+        raise InputError("The methods use no region in common, so they cannot be scored on the same voxels.")
+    return study.isel(voxel=inside)
+
+
+class Stretch(NamedTuple):
+    """The held-out rows of one run."""
+
+    rows: np.ndarray  # among the held-out rows
+    places: np.ndarray  # in the run
+    degree: int  # of the polynomial to take out; 0 is the mean
+
+    def polynomials(self, present: np.ndarray) -> np.ndarray:
+        """Orthonormal (held-out row, degree + 1) columns, which are zero outside the stretch's present rows."""
+        own, basis = present[self.rows], np.zeros((present.size, 0))
+        if own.any():
+            places = self.places[own] - self.places[own].mean()
+            scaled = places / max(np.abs(places).max(), 1)
+            columns = np.linalg.qr(np.polynomial.legendre.legvander(scaled, self.degree))[0]
+            basis = np.zeros((present.size, columns.shape[1]))
+            basis[self.rows[own]] = columns
+        return basis
+
+
+def held_out_stretches(split: Split, *, whole_runs: bool = False) -> list[Stretch]:
+    """The held-out part of each run that the fit has rows of. With `whole_runs`, also the others, of degree 0."""
+    run, place, t_r = (split.test[name].values for name in ("run", "run_row", "t_r"))
+    stretches = []
+    for number in np.unique(run):
+        rows = np.flatnonzero(run == number)
+        if number in split.train["run"].values:
+            seconds = rows.size * (t_r[rows[0]] if t_r[rows[0]] > 0 else _USUAL_T_R)
+            degree = min(_LEAST_DEGREE + seconds // _SECONDS_PER_DEGREE, rows.size // _LEAST_ROWS_PER_DEGREE)
+            stretches.append(Stretch(rows, place[rows], int(degree)))
+        elif whole_runs:
+            stretches.append(Stretch(rows, place[rows], 0))
+    return stretches
+
+
+def drift_basis(stretches: list[Stretch], present: np.ndarray) -> np.ndarray:
+    return np.hstack([each.polynomials(present) for each in stretches])
+
+
+def without_drift(data: xr.DataArray, stretches: list[Stretch]) -> xr.DataArray:
+    """(subject, time, feature) data less each stretch's polynomial, in each subject and feature. Lazy if they are."""
+    if not stretches:
+        return data
+    data = data.transpose("subject", "time", ...)
+    present = data["has_time"].transpose("subject", "time").values
+    if not isinstance(data.data, da.Array):
+        return data.copy(deep=False, data=_residuals(data.data, present[..., None], stretches))
+    values, rows = data.data.rechunk({0: 1, 1: -1}), da.from_array(present[..., None], chunks=(1, -1, -1))
+    meta = double(values._meta)
+    cleaned = da.map_blocks(_residuals, values, rows, stretches=stretches, chunks=values.chunks, meta=meta)
+    return data.copy(deep=False, data=cleaned)
+
+
+def _residuals(block: Array, present: np.ndarray, stretches: list[Stretch]) -> Array:
+    cleaned = [
+        residuals(block[n, ...], drift_basis(stretches, rows)) for n, rows in enumerate(present[..., 0])
     ]
+    return namespace(block).stack(cleaned)
 
 
-def pool(scores: pd.DataFrame) -> pd.DataFrame:
-    """One row per subject from its folds' rows, which are weighted by `n`."""
-    pooled = {"n": scores["n"].groupby("subject", sort=False).sum()}
-    for name in ("score", "null", "chance"):
-        weight = scores["n"].where(scores[name].notna(), 0)
-        sums, weights = (
-            each.groupby("subject", sort=False).sum() for each in (scores[name] * weight, weight)
-        )
-        pooled[name] = sums / weights
-    return pd.DataFrame(pooled)
+def residuals(x: Array, basis: np.ndarray) -> Array:
+    """`x` less its part along the orthonormal columns of `basis`. A NaN stays where it is, and spoils no other."""
+    xp, x = namespace(x), double(x)
+    finite, columns = xp.isfinite(x), like(basis, x)
+    known = zeroed(x, finite)
+    left = known - columns @ (columns.T @ known)
+    varies = xp.sum(left * left, axis=0) > ROUND_OFF**2 * x.shape[0] * xp.sum(known * known, axis=0)
+    return xp.where(finite, zeroed(left, varies), x)

@@ -13,8 +13,9 @@ import xarray as xr
 
 from dhyper.core.arrays import Array, namespace, take
 from dhyper.core.blocks import fetch, fetch_rows
+from dhyper.metrics.decoding import Decoding
 from dhyper.metrics.folds import Fold, make_folds
-from dhyper.metrics.scorers import Decoding, Scorer
+from dhyper.metrics.inputs import Scorer
 from dhyper.store.schema import PADDING
 
 LEAST_DRAWS = 5  # in each fold

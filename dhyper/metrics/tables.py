@@ -1,20 +1,174 @@
-"""The tables of `compare`: the scores of each method, fold and subject, and their summary."""
+"""The tables of `compare`: each method's score in each fold, beside no alignment and the null, and their summary."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from dhyper.metrics.folds import pool
+from dhyper.align.crossfit import Result
+from dhyper.core.memory import client_budget
+from dhyper.core.tasks import batches
+from dhyper.errors import (
+    InputError,
+    TooLargeError,
+    held_warnings,
+)
+from dhyper.metrics.correlation import Correlation
+from dhyper.metrics.features import (
+    GridError,
+)
+from dhyper.metrics.folds import (
+    Fold,
+    held_out_stretches,
+    regions_used,
+    within,
+    without_drift,
+)
+from dhyper.metrics.inputs import (
+    Scorer,
+)
+from dhyper.metrics.null import (
+    LEAST_DRAWS,
+    MOST_FEATURES,
+    draws_per_fold,
+    few_features,
+    in_order,
+    null_orders,
+)
+from dhyper.metrics.prediction import Predictions
+from dhyper.metrics.segments import Matching
 
 UNALIGNED = "no alignment"
 SUMMARY = ["mean", "sd", "min", "max", "null", "chance", "n_subjects", "null_sd", "null_refit"]
 DETAILS = ["method", "fold", "subject", "score", "null", "chance", "n", "n_components", "null_refit"]
 _DRAW = r"^null_\d+$"
 _LEAK_DEVIATIONS = 4  # wide, since the accuracies of a null are skewed
+_SMALL_BYTES = 2**26  # of data that are read once and kept, for their score and the draws of its null
+_LONG_FOLD = 500  # rows. Matching costs their square, and the null of so many windows hardly varies
+_BATCH_CELLS = 2**22
 
 
-def details(scores: Sequence[pd.DataFrame], refits: Sequence[pd.DataFrame], metric: str) -> pd.DataFrame:
+class _MethodInFold(NamedTuple):
+    """One method in one fold. Its tables are asked for last, since those of ISC are made together."""
+
+    method: str
+    is_refit: bool
+    n_components: int | None
+    tables: Callable[[], list[pd.DataFrame]]  # of the held-out rows as they are, and then of each draw
+
+
+class FoldScores:
+    """One metric's scores of several methods, as they come in fold by fold.
+
+    Without `null_folds` there is no null. Call `add_unaligned` at any time before `table`.
+    """
+
+    def __init__(self, scorer: Scorer, methods: Iterable[str], null_folds: Sequence[Fold] = ()) -> None:
+        self.scorer = scorer
+        self.no_baseline: InputError | None = None  # why there is no score without alignment
+        self._methods = [*methods, UNALIGNED]
+        self._n_draws = draws_per_fold(len(null_folds)) if null_folds else 0
+        self._scored: list[_MethodInFold] = []
+        self._predictions = Predictions()
+        self._regions: np.ndarray | None = None  # to which the methods so far have kept
+
+    def add(self, fold: Fold, result: Result) -> None:
+        shared, is_refit = result.shared.transpose("subject", "time", ...), fold.split.order is not None
+        self._regions = regions_used(shared, self._regions)
+        n_draws = 0 if is_refit else self._n_draws
+        if isinstance(self.scorer, Correlation):
+            is_wide = shared.shape[-1] > MOST_FEATURES and "component_region" not in shared.coords
+            costly = is_wide or "voxel" in shared.dims
+            orders = null_orders(fold, self.scorer, min(n_draws, LEAST_DRAWS) if costly else n_draws)
+            tables = self._predictions.add(fold, result, list(orders)).tables
+        else:
+            shared = _cleaned(_kept_if_small(shared) if n_draws else shared, fold)
+            score = self.scorer.score(shared)[0].assign(fold=fold.number)
+            tables = [score, *self._draws(shared, fold, n_draws)].copy
+        self._scored.append(_MethodInFold(result.name, is_refit, shared.shape[-1], tables))
+
+    def add_unaligned(self, study: xr.Dataset, folds: list[Fold]) -> None:
+        """Score the voxels as they are, in the regions that the methods so far have used."""
+        self._study, study = study, within(study, self._regions)
+        # Only the chance of segment matching depends on the data, by their autocorrelation.
+        n_draws = self._n_draws if isinstance(self.scorer, Matching) else 0
+        if n_draws:
+            study = study.assign(bold=_kept_if_small(study["bold"]).variable)
+        try:
+            scores = _score_unaligned(self.scorer, study, folds)
+            sample = few_features(study["bold"]) if n_draws else None
+            for fold, score in zip(folds, scores, strict=True):
+                tables = [score]
+                if sample is not None:
+                    test = sample.sel(subject=fold.split.test["subject"].values).isel(time=fold.rows.test)
+                    tables += self._draws(_cleaned(test, fold), fold, n_draws)
+                self._scored.append(_MethodInFold(UNALIGNED, False, None, tables.copy))
+        except (GridError, TooLargeError) as error:
+            self.no_baseline = error
+
+    def _draws(self, data: xr.DataArray, fold: Fold, n_draws: int) -> list[pd.DataFrame]:
+        if not self.scorer.built_in:
+            n_draws = min(n_draws, LEAST_DRAWS)
+        elif n_draws:
+            data = few_features(data)
+        if isinstance(self.scorer, Matching) and data.shape[1] > _LONG_FOLD:
+            n_draws = min(n_draws, 2 * LEAST_DRAWS)
+        n_rows, tables = data.shape[1], []
+        # Draws are laid end to end, so that several share one graph.
+        for orders in batches(list(null_orders(fold, self.scorer, n_draws)), _BATCH_CELLS // data.size + 1):
+            moved = data.isel(time=np.tile(np.arange(n_rows), len(orders)))
+            moved = moved.copy(deep=False, data=in_order(data.data, np.hstack(orders)))
+            with held_warnings():  # the score itself has given them
+                tables += self.scorer.score(moved, _end_to_end([n_rows] * len(orders)))
+        return tables
+
+    def table(self) -> pd.DataFrame:
+        """A row for each method, fold and subject. The columns bear the metric's name."""
+        self._predictions.finish(self._study)
+        scores, refits = list[pd.DataFrame](), list[pd.DataFrame]()
+        for scored in sorted(self._scored, key=lambda each: self._methods.index(each.method)):
+            score, *draws = scored.tables()
+            drawn = pd.DataFrame({f"null_{n}": draw["score"] for n, draw in enumerate(draws, 1)}, score.index)
+            table = score.assign(method=scored.method, n_components=scored.n_components or np.nan).join(drawn)
+            (refits if scored.is_refit else scores).append(table)
+        return _details(scores, refits, self.scorer.name)
+
+
+def _cleaned(data: xr.DataArray, fold: Fold) -> xr.DataArray:
+    present = fold.split.test["has_time"].variable
+    return without_drift(data.assign_coords(has_time=present), held_out_stretches(fold.split))
+
+
+def _kept_if_small(data: xr.DataArray) -> xr.DataArray:
+    return data.compute() if 4 * data.size <= min(_SMALL_BYTES, client_budget() // 8) else data
+
+
+def _end_to_end(lengths: Sequence[int]) -> list[slice]:
+    return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(lengths, initial=0))))
+
+
+def _score_unaligned(scorer: Scorer, study: xr.Dataset, folds: Sequence[Fold]) -> list[pd.DataFrame]:
+    """The scores of the folds' voxels. They are laid end to end, so that all share the passes over the data."""
+    rows, tests = [np.flatnonzero(fold.rows.test) for fold in folds], [fold.split.test for fold in folds]
+    present = [test["has_time"].reindex(subject=study["subject"], fill_value=False).values for test in tests]
+    bold = study["bold"].isel(time=np.concatenate(rows))
+    bold = bold.assign_coords(has_time=(("subject", "time"), np.hstack(present)))
+    parts, stretches = _end_to_end([each.size for each in rows]), []
+    for fold, part in zip(folds, parts, strict=True):  # each loses the drift that a method's rows lose
+        joins_runs = isinstance(scorer, Correlation) and np.unique(fold.split.test["run"]).size > 1
+        own = held_out_stretches(fold.split, whole_runs=joins_runs)
+        stretches += [each._replace(rows=each.rows + part.start) for each in own]
+    tables = scorer.score(without_drift(bold, stretches), parts)
+    return [
+        table[table.index.isin(test["subject"].values)].assign(fold=fold.number)
+        for table, test, fold in zip(tables, tests, folds, strict=True)
+    ]
+
+
+def _details(scores: Sequence[pd.DataFrame], refits: Sequence[pd.DataFrame], metric: str) -> pd.DataFrame:
     """Join the folds' tables. The null is the mean of its draws, or the refit's score if that shows a leak."""
     found, keys = pd.concat(scores).reset_index(), DETAILS[:3]
     if refits:
@@ -58,8 +212,20 @@ def _by_subject(scores: pd.DataFrame) -> pd.DataFrame:
     scores = scores.set_index("subject")
     variances = _weighted_draws(scores).var(axis=1).groupby("subject").sum(min_count=1)
     variances *= _dependence(scores)
-    refit = pool(scores.assign(null=scores.get("null_refit", np.nan)))["null"]
-    return pool(scores).assign(null_sd=variances**0.5, null_refit=refit).dropna(subset="score")
+    refit = _pool(scores.assign(null=scores.get("null_refit", np.nan)))["null"]
+    return _pool(scores).assign(null_sd=variances**0.5, null_refit=refit).dropna(subset="score")
+
+
+def _pool(scores: pd.DataFrame) -> pd.DataFrame:
+    """One row per subject from its folds' rows, which are weighted by `n`."""
+    pooled = {"n": scores["n"].groupby("subject", sort=False).sum()}
+    for name in ("score", "null", "chance"):
+        weight = scores["n"].where(scores[name].notna(), 0)
+        sums, weights = (
+            each.groupby("subject", sort=False).sum() for each in (scores[name] * weight, weight)
+        )
+        pooled[name] = sums / weights
+    return pd.DataFrame(pooled)
 
 
 def _weighted_draws(scores: pd.DataFrame) -> pd.DataFrame:
@@ -81,9 +247,8 @@ def _null_sd(scores: pd.DataFrame) -> float:
     """Of one method's mean over subjects. Each fold has its own draws, so the folds' variances add."""
     scores = scores.dropna(subset="score").set_index("subject")
     by_fold = _weighted_draws(scores).groupby(scores["fold"].to_numpy()).sum(min_count=1)
-    return float(np.sqrt(_dependence(scores) * by_fold.var(axis=1).sum(min_count=1))) / max(
-        scores.index.nunique(), 1
-    )
+    variance = _dependence(scores) * by_fold.var(axis=1).sum(min_count=1)
+    return float(np.sqrt(variance)) / max(scores.index.nunique(), 1)
 
 
 def summarise(scores: pd.DataFrame) -> pd.DataFrame:

@@ -14,11 +14,9 @@ import xarray as xr
 from dhyper.align.base import Aligner
 from dhyper.align.crossfit import Result
 from dhyper.errors import InputError
-from dhyper.metrics.drift import held_out_stretches
-from dhyper.metrics.folds import Fold
+from dhyper.metrics.folds import Fold, held_out_stretches, regions_used, within
+from dhyper.metrics.prediction import Agreement, group_mean
 from dhyper.metrics.tables import UNALIGNED, by_subject, leaking, n_draws, summarise
-from dhyper.metrics.tally import regions_used, within
-from dhyper.metrics.voxels import Agreement, group_mean
 from dhyper.report import plots
 from dhyper.report.brains import checked_meshes
 from dhyper.report.page import DataChecks, Page, standing_out

@@ -293,8 +293,11 @@ def test_rows_made_from_a_copy_of_a_fitted_scan_are_marked(model, raw, derive, t
         named(zscore(raw, axis=1)), tmp_path / "again", run=np.repeat([1, 2], T), t_r=2.0
     )
     events = pd.DataFrame({"onset": np.arange(10, 220, 20), "duration": 2, "trial_type": list("xyxyxyxyxyx")})
-    shared = model.transform(derive(again, [events, events]))
-    assert (shared["fitted"] == (shared["run"] == 1)).all()
+    derived = derive(again, [events, events])
+    model.save(tmp_path / "model.zarr")
+    for fitted in (model, dhyper.load_model(tmp_path / "model.zarr")):
+        shared = fitted.transform(derived)
+        assert (shared["fitted"] == (shared["run"] == 1)).all()
 
 
 def test_compare_leaves_out_rows_that_another_run_repeats(tmp_path):

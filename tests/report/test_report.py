@@ -24,7 +24,7 @@ from surface_files import N_VERTICES, cortex, dtseries
 import dhyper
 from dhyper import plots, select
 from dhyper.align.crossfit import Split
-from dhyper.metrics.voxels import Agreement, group_mean
+from dhyper.metrics.prediction import Agreement, group_mean
 from dhyper.report.page import DataChecks, standing_out
 
 SUBJECTS = ["01", "<script>alert(1)</script>", "$\\frac{$", "被试 & \x01", "noise"]

@@ -105,26 +105,26 @@ def test_the_table_equals_a_loop_over_runs(film):
 
 
 @pytest.mark.parametrize("metric", ["segment_matching", "isc"])
-def test_no_alignment_in_many_spans_with_a_missing_run(tmp_path, monkeypatch, metric):
+def test_no_alignment_in_many_batches_with_a_missing_run(tmp_path, monkeypatch, metric):
     random = np.random.default_rng(0)
     data = dict(zip("abc", random.normal(size=(90, 50)) + 4 * random.normal(size=(3, 90, 50)), strict=True))
     data["a"][30:60] = np.nan
     study = stored(tmp_path, data, run=np.repeat([1, 2, 3], 30))
     tests = [select(study, runs=[2, 3]), select(study, runs=2, subjects=["b", "c"])]
     expected = np.concatenate([getattr(metrics, metric)(test) for test in tests])
-    monkeypatch.setattr("dhyper.metrics.panel.task_budget", lambda: 150_000)
+    monkeypatch.setattr("dhyper.metrics.inputs.task_budget", lambda: 150_000)
     options = {"cv": [([1], [2, 3]), ([1, 3], [2])], "metric": metric, "null": False, "return_scores": True}
     scores = compare({"same": Unchanged()}, study, **options)[1]
     np.testing.assert_allclose(scores["score"], np.tile(expected, 2))
     assert scores["null"].isna().all()
 
 
-@pytest.mark.parametrize("span_cells", [2**20, 110 * 50], ids=["one span", "three spans"])
-def test_the_study_is_read_at_most_three_times(tmp_path, monkeypatch, span_cells):
-    monkeypatch.setattr("dhyper.metrics.panel._SPAN_CELLS", span_cells)
+@pytest.mark.parametrize("batch_cells", [2**20, 110 * 50], ids=["one batch", "three batches"])
+def test_the_study_is_read_at_most_three_times(tmp_path, monkeypatch, batch_cells):
+    monkeypatch.setattr("dhyper.metrics.inputs._BATCH_CELLS", batch_cells)
     study = stored(tmp_path, planted((150,) * 3, 110), run=RUN)
     reads = Reads(study.assign(bold=study["bold"].variable.chunk(subject=1, voxel=50)))
-    table = compare(TIMED if span_cells < 2**20 else ONE, reads.study)
+    table = compare(TIMED if batch_cells < 2**20 else ONE, reads.study)
     assert 2 <= reads.passes <= 3
     assert (table["mean"].iloc[:-1] > 0.5).all()
     assert (table["null"].iloc[:-1] < 0.1).all()

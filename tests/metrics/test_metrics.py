@@ -1,3 +1,5 @@
+import weakref
+
 import array_api_strict
 import dask
 import numpy as np
@@ -8,7 +10,7 @@ from scipy.io import loadmat
 import dhyper
 from dhyper import DataWarning, InputError, LeakError
 from dhyper.metrics import isc, segment_matching
-from dhyper.metrics.panel import Panel
+from dhyper.metrics.inputs import ScoredData
 from dhyper.store import geometry
 
 BOTH = pytest.mark.parametrize("metric", [segment_matching, isc])
@@ -78,13 +80,13 @@ def as_shared(x, n_runs=1):
     return xr.DataArray(x, coordinates, ("subject", "time", "component"))
 
 
-@pytest.fixture(params=["one span", "several spans"])
+@pytest.fixture(params=["one batch", "several batches"])
 def either_path(request):
     """With little memory, features are streamed and products are added up across graphs."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "several spans":
-            patch.setattr("dhyper.metrics.panel.task_budget", lambda: 30_000)
-            assert len(Panel(planted()).spans) == 3
+        if request.param == "several batches":
+            patch.setattr("dhyper.metrics.inputs.task_budget", lambda: 30_000)
+            assert len(ScoredData(planted()).batches) == 3
         yield
 
 
@@ -95,7 +97,7 @@ def test_equals_plain_loops(window, either_path):
 
 
 def test_tiles_of_the_product_join_up(monkeypatch):
-    monkeypatch.setattr("dhyper.metrics.scores._TILE_CELLS", 1)
+    monkeypatch.setattr("dhyper.metrics.segments._TILE_CELLS", 1)
     x = planted(n_times=100, signal=0.5)
     check(x, x, window=3)
 
@@ -135,11 +137,29 @@ def test_on_a_cluster(client, either_path):
 
 
 def test_values_need_not_stay_in_memory(monkeypatch):
-    monkeypatch.setattr("dhyper.metrics.panel.task_budget", lambda: 70_000)
+    monkeypatch.setattr("dhyper.metrics.inputs.task_budget", lambda: 70_000)
     x = planted(n_subjects=8, signal=0.25)
     with dask.config.set(num_workers=1):
-        assert (len(Panel(x).spans), Panel(x)._kept) == (1, [])
+        assert (len(ScoredData(x).batches), ScoredData(x)._kept) == (1, [])
         check(as_shared(x).chunk(subject=1), x)
+
+
+@BOTH
+def test_few_subjects_are_held_at_once(metric, monkeypatch):
+    monkeypatch.setattr("dhyper.metrics.inputs.task_budget", lambda: 30_000)
+    blocks, held = [], []
+
+    def read(block):
+        blocks.append(weakref.ref(values := block.copy()))
+        held.append(sum(each() is not None for each in blocks))
+        return values
+
+    shared = as_shared(planted(n_subjects=24))
+    lazy = shared.variable.chunk(subject=1, component=4).data
+    with dask.config.set(num_workers=1):
+        metric(shared.copy(data=lazy.map_blocks(read, meta=lazy._meta)))
+    assert len(held) > 24 * 3
+    assert max(held) <= 3
 
 
 def test_noise_gives_chance():
