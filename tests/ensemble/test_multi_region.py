@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from result_sizes import task_results
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_selection import SelectKBest
 from sklearn.linear_model import Ridge, SGDClassifier
@@ -117,6 +118,14 @@ def test_the_same_on_any_scheduler_chunking_and_device(client, on_device):
         for one, wanted in zip(other, expected, strict=True):
             np.testing.assert_allclose(one, wanted, rtol=1e-9)
     assert not np.allclose(Ensemble(4, random_state=1).fit(x, region=region).region_weights_, expected[1])
+
+
+def test_a_regions_columns_stay_inside_the_task_that_reads_them():
+    x, y, region = small(n_regions=4, width=400)
+    with task_results() as found:
+        Ensemble(4, weighting="uniform").fit(x, region=region)
+        Classifier(GaussianNB(), cv=2).fit(x, y, region=region).predict(x)
+    assert max(size for _, size in found) < x.nbytes / 4, found
 
 
 def test_regions_without_information():
@@ -243,6 +252,9 @@ def test_save_and_load_a_classifier(estimator, tmp_path):
     assert repr(loaded) == repr(model)
     xr.testing.assert_identical(loaded.region_weights_, model.region_weights_)
     np.testing.assert_array_equal(loaded.predict(x), model.predict(x))
+    loaded.save(tmp_path / "model.zarr", overwrite=True)
+    for each in (loaded, dhyper.load_model(tmp_path / "model.zarr")):
+        np.testing.assert_array_equal(each.predict(x), model.predict(x))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import pytest
 import xarray as xr
 from brains import AFFINE, ATLAS, REFERENCE, head, octants, points, position
 from nibabel.affines import apply_affine, from_matvec
+from result_sizes import task_results
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 from sklearn.metrics import adjusted_rand_score as ari
@@ -115,6 +116,18 @@ def test_the_same_on_any_scheduler_chunking_and_device(study, client, monkeypatc
     other = study.isel(subject=[1, 0], voxel=slice(None, None, -1)).chunk(voxel=300)
     for found in (moved, features(other)[::-1]):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_resampled_rows_stay_inside_the_task_that_reads_them(study):
+    model = RegionFeatures(threshold=None).fit(study, **SPACE)
+    features = model.transform(study)["bold"].data
+    with task_results() as found:
+        features.compute(optimize_graph=False)
+    block = features.blocks[0, 0, 0].nbytes
+    assert features.numblocks == (2, 1, 1)
+    assert (
+        sum(size >= block for name, size in found if "finalize" not in name and "features" not in name) == 2
+    )
 
 
 def test_frozen_stored_and_exported(study, tmp_path):
