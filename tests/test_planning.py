@@ -13,9 +13,10 @@ from sklearn.decomposition import PCA
 import dhyper
 from dhyper import InputError, TooLargeError, plan
 from dhyper.cli.main import main
-from dhyper.core import features, samples, searchlights
+from dhyper.core import features, searchlights
 from dhyper.core.memory import active_workers
 from dhyper.core.progress import listening
+from dhyper.ensemble import samples
 from dhyper.store import geometry
 from dhyper.store import study as study_store
 from dhyper.store.array import StoredArray
