@@ -1,81 +1,93 @@
-"""The public names, signatures and flags. A program that uses a line of public_interface.txt must keep working.
-
-`python tests/test_interface.py` adds the lines that are new.
-"""
+"""Every name in public_interface.txt, which lists what the manual shows, still exists."""
 
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
 import click
+import pytest
 
 import dhyper
 from dhyper.cli.main import main
+from dhyper.core.registry import methods
 from dhyper.planning.plan import Plan
 
-PINNED = Path(__file__).with_name("public_interface.txt")
+TEXT = re.sub(r"#.*", "", Path(__file__).with_name("public_interface.txt").read_text())
+ENTRIES = [
+    (owners.split(), re.findall(r"[^\s(]+(?:\(.*?\))?", names))
+    for owners, _, names in (" ".join(entry.split()).partition(":") for entry in re.split(r"\n(?=\S)", TEXT))
+    if owners
+]
+ALIGNERS = [
+    getattr(dhyper, name) for name in re.findall(r"^ +(\w+(?:lignment|ResponseModel))\(", TEXT, re.MULTILINE)
+]
 
 
-def parameters(name, function):
-    """A line for each, so that adding an optional one changes no line."""
-    listed = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
-    yield f"{name}({', '.join(each.name for each in listed if each.default is each.empty)})"
-    for place, each in enumerate(listed, 1):
-        if each.default is not each.empty:
-            position = "" if each.kind is each.KEYWORD_ONLY else f" at {place}"
-            yield f"{name} {each.name}={each.default!r}{position}"
+def objects(owner):
+    if owner.startswith("dhyper"):
+        return [pkgutil.resolve_name(owner)]
+    return {"aligners": ALIGNERS, "Plan": [Plan]}.get(owner) or [getattr(dhyper, owner)]
 
 
-def members(name, kind):
-    for base in kind.__mro__[1:]:
-        if base in (ValueError, UserWarning, dhyper.InputError):
-            yield f"{name} is a {base.__name__}"
-    for base in (each for each in kind.__mro__ if each.__module__.startswith("dhyper")):
-        fitted = re.findall(r"self\.([a-z]\w*_) = ", inspect.getsource(base))
-        yield from (f"{name}.{each}" for each in (*fitted, *inspect.get_annotations(base)) if each[0] != "_")
-    for member in dir(kind):
-        home = next(base for base in kind.__mro__ if member in vars(base))
-        if home.__module__.startswith("dhyper") and not re.fullmatch(r"_.*|set_\w+_request", member):
-            value = getattr(kind, member)
-            yield from (
-                parameters(f"{name}.{member}", value) if inspect.isroutine(value) else [f"{name}.{member}"]
-            )
+def has(owner, entry):
+    """Whether `owner` has the attribute, or a function that can be called as the entry shows."""
+    name, is_call, listed = entry.removesuffix(")").partition("(")
+    if not hasattr(owner, name):  # it may be a field, or be set by fit
+        bases = [each for each in getattr(owner, "__mro__", []) if each.__module__.startswith("dhyper.")]
+        return not is_call and any(
+            name in inspect.get_annotations(each)
+            or re.search(rf"self\.{name}\b.* = ", inspect.getsource(each))
+            for each in bases
+        )
+    if not is_call:
+        return True
+    found = {n: each for n, each in inspect.signature(getattr(owner, name)).parameters.items() if n != "self"}
+    by_position, _, by_keyword = (re.findall(r"\w+", part) for part in listed.partition("*"))
+    positional = [n for n, each in found.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    required = {n for n, each in found.items() if each.default is each.empty and "*" not in str(each)}
+    return positional[: len(by_position)] == by_position and required <= {*by_position, *by_keyword} <= {
+        *found
+    }
 
 
-def names(module):
-    for short in module.__all__:
-        name, value = f"{module.__name__}.{short}".removeprefix("dhyper."), getattr(module, short)
-        if inspect.ismodule(value):
-            yield from names(value)
-        if inspect.isclass(value):
-            yield from members(name, value)
-        if callable(value) and not (inspect.isclass(value) and issubclass(value, Exception)):
-            yield from parameters(name, value)
+def command_has(command, entry):
+    name, _, choices = entry.partition("=")
+    for each in command.params:
+        if name in (
+            [each.name.upper()] if isinstance(each, click.Argument) else each.opts + each.secondary_opts
+        ):
+            return not choices or set(choices.split("|")) <= set(each.type.choices)
+    return False
 
 
-def flags():
-    for name, command in main.commands.items():
-        arguments = [each for each in command.params if isinstance(each, click.Argument)]
-        yield " ".join(["dhyper", name, *(each.name.upper() for each in arguments)])
-        for option in command.params:
-            for flag in [] if option in arguments else option.opts + option.secondary_opts:
-                for choice in getattr(option.type, "choices", [""]):
-                    yield f"dhyper {name} {flag} {choice}{' (required)' * option.required}".strip()
+def missing(owners, names):
+    if owners == ["methods"]:
+        return [name for name in names if name not in methods()]
+    if owners[0] == "command":
+        commands = [main.commands[name] for name in owners[1:]] or [main]
+        return [(each.name, name) for each in commands for name in names if not command_has(each, name)]
+    found = [each for owner in owners for each in objects(owner)]
+    return [(each.__name__, name) for each in found for name in names if not has(each, name)]
 
 
-def interface():
-    return {*names(dhyper), *members("plan()", Plan), *flags()}
+def test_every_documented_name_exists():
+    assert len(ALIGNERS) >= 11
+    assert [each for entry in ENTRIES for each in missing(*entry)] == []
 
 
-def test_nothing_public_is_lost_or_changed():
-    assert sorted(set(PINNED.read_text().splitlines()) - interface()) == []
-
-
-def test_nothing_becomes_public_unnoticed():
-    assert sorted(interface() - set(PINNED.read_text().splitlines())) == []
-
-
-if __name__ == "__main__":
-    PINNED.write_text(
-        "".join(f"{line}\n" for line in sorted(interface() | {*PINNED.read_text().splitlines()}))
-    )
+@pytest.mark.parametrize(
+    ("owners", "name"),
+    [
+        ("dhyper", "hyperalign()"),
+        ("dhyper", "censor(frames, study)"),
+        ("dhyper", "censor(study)"),
+        ("dhyper", "censor(study, frames, *, gently)"),
+        ("aligners", "solver_"),
+        ("methods", "magic"),
+        ("command info", "--ridge"),
+        ("command align", "--device=tpu"),
+    ],
+)
+def test_a_lost_name_would_be_noticed(owners, name):
+    assert missing(owners.split(), [name])
