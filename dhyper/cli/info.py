@@ -84,7 +84,7 @@ def describe_model(store: Location) -> dict[str, str]:
 
 
 def _open_model(store: Location) -> BaseEstimator:
-    """A model to describe, which needs no feature map. Nothing else here or in the report uses its private parts."""
+    """A model to describe. That needs no feature map, which `load_model` would ask for."""
     from dhyper.store.model import read_model
 
     stored = read_model(store)

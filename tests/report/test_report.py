@@ -150,6 +150,7 @@ def test_the_report_of_a_comparison(study, tmp_path):
     assert "null" not in text["Methods"]
     for words in "Scores are from run 2", "Chen, P.-H.", "Lorbert, A., &", "With kernel, the fit had 3":
         assert words in text["Methods"]
+    assert "gamma times the median squared distance = " in text["Methods"]
 
 
 def test_a_failure_to_draw_loses_no_result(study, tmp_path, monkeypatch):
