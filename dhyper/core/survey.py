@@ -75,7 +75,7 @@ class _Length(NamedTuple):
         return f"{self.subject!r} has {self.n}"
 
 
-def _checked(subject: str, array: Any) -> Array:
+def _checked(subject: str, array: Array) -> Array:
     if isinstance(array, xr.DataArray):
         array = (array.transpose("time", ...) if "time" in array.dims else array).data
     if isinstance(array, np.ma.MaskedArray):
@@ -258,7 +258,7 @@ def _column(blocks: list[Block], column: int) -> tuple[np.ndarray, np.ndarray]:
     return series, np.any(filled, axis=0)
 
 
-def stray_error(subject: str, voxel: Any, time: Any, value: float) -> InputError:
+def stray_error(subject: str, voxel: object, time: object, value: float) -> InputError:
     return InputError(
         f"Subject {subject!r} has {value} at voxel {voxel}, time point {time}. "
         "Only a whole row or a whole voxel can be absent: repair the value, or mark its row or voxel absent."

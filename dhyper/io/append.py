@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ import zarr
 from dask import delayed
 from dask.tokenize import tokenize
 
-from dhyper.core.blocks import Block, Stream, fetch, fetch_rows, gather, streams
+from dhyper.core.blocks import Block, fetch, fetch_rows, gather, join, streams
 from dhyper.core.tasks import batches, compute, share
 from dhyper.errors import InputError, listing
 from dhyper.io import writer
@@ -21,7 +20,7 @@ from dhyper.io.layout import (
     STRUCTURES,
     Layout,
     Timeline,
-    check_distinct_scans,
+    check_no_repeated_run,
     count_regions,
     placed_coordinates,
 )
@@ -30,15 +29,20 @@ from dhyper.store.labels import check_spellings
 from dhyper.store.location import Location, StoreLike
 from dhyper.store.new_store import NewStore, check_space
 from dhyper.store.ownership import METADATA, array_files
-from dhyper.store.schema import DERIVED_FIELDS, FIELDS, KIND_KEY, PADDING, SURFACE_FIELDS, VERSION_KEY
+from dhyper.store.schema import DERIVED_FIELDS, FIELDS, KIND_KEY, PADDING, SURFACE_FIELDS, VERSION_KEY, Json
 from dhyper.store.staging import Staging, check_not_reserved
 from dhyper.store.study import PER_SUBJECT, declare_study, open_study, write_coordinates
 
 _NOWHERE = -1
-_BLANK: dict[str, Any] = {"has_voxel": False, "voxel_id": PADDING, "voxel_mean": np.nan, "voxel_std": np.nan}
+_BLANK: dict[str, float] = {
+    "has_voxel": False,
+    "voxel_id": PADDING,
+    "voxel_mean": np.nan,
+    "voxel_std": np.nan,
+}
 
 
-class _Part(NamedTuple):
+class _Group(NamedTuple):
     """Some subjects, and which of their rows and runs stands at each of the study's."""
 
     study: xr.Dataset
@@ -47,7 +51,7 @@ class _Part(NamedTuple):
     scans: np.ndarray
 
 
-def append_subjects(store: StoreLike, study: Any) -> xr.Dataset:
+def append_subjects(store: StoreLike, study: xr.Dataset | StoreLike) -> xr.Dataset:
     """Add the subjects of `study`, or of its store, to the study at `store`, and open that anew.
 
     Runs are matched by name, and rows by their place in the run. What a newcomer lacks is absent. The store
@@ -73,15 +77,15 @@ def _append(staging: Staging, new: xr.Dataset, call: str) -> None:
     _check_no_other_arrays(location)
     _check_alike(old, new)
     n_old, old_width = old.sizes["subject"], old.sizes["voxel"]
-    parts = [_Part(each, first, *_matched(old, each)) for each, first in [(old, 0), (new, n_old)]]
+    groups = [_Group(each, first, *_matched(old, each)) for each, first in [(old, 0), (new, n_old)]]
     keys = [_column_keys(each) for each in (old, new)]
     layout = None  # while all keep their columns
     if not np.array_equal(keys[0], keys[1]):
         counts = [count_regions(keys[1][ids != PADDING]) for ids in fetch_rows(new["voxel_id"].data)]
         layout = Layout.fitting([count_regions(keys[0]), *counts])
-    coordinates = _coordinates(parts, layout)
+    coordinates = _coordinates(groups, layout)
     if all(_made_by(each).get("check_frames", True) for each in (old, new)):
-        check_distinct_scans(coordinates)
+        check_no_repeated_run(coordinates)
     check_spellings(
         {"the store": old["label"].values.ravel(), "the new subjects": new["label"].values.ravel()}
     )
@@ -107,9 +111,9 @@ def _append(staging: Staging, new: xr.Dataset, call: str) -> None:
         n_written = sizes[0] - (n_old if kept else 0)
         check_space(new_store.location, writer.study_bytes(n_written, *sizes[1:]), "Use a larger disk.")
         _copy(
-            parts[0], keys[0], layout, to_stored, {name: stored[name] for name in stored if name not in kept}
+            groups[0], keys[0], layout, to_stored, {name: stored[name] for name in stored if name not in kept}
         )
-        _copy(parts[1], keys[1], layout, to_stored, stored)
+        _copy(groups[1], keys[1], layout, to_stored, stored)
         warnings = [text for each in (old, new) for text in _made_by(each).get("warnings", [])]
         made_by = _made_by(old) | ({"warnings": warnings} if warnings else {})
         users = {name: value for name, value in old.attrs.items() if name not in (KIND_KEY, VERSION_KEY)}
@@ -121,7 +125,7 @@ def _append(staging: Staging, new: xr.Dataset, call: str) -> None:
         )
 
 
-def _column_order(record: Mapping[str, Any], keys: np.ndarray, layout: Layout | None) -> np.ndarray:
+def _column_order(record: Json, keys: np.ndarray, layout: Layout | None) -> np.ndarray:
     """Where each column of the study is stored. Those that the newcomers add come after all that are there."""
     order = columns_of(record.get("stretches", [(0, len(keys))]))
     if layout is None:
@@ -132,11 +136,11 @@ def _column_order(record: Mapping[str, Any], keys: np.ndarray, layout: Layout | 
     return order
 
 
-def _made_by(study: xr.Dataset) -> dict[str, Any]:
+def _made_by(study: xr.Dataset) -> Json:
     return dict(json.loads(study.attrs.get("made_by", "{}")))
 
 
-def _whole(study: Any, what: str) -> xr.Dataset:
+def _whole(study: object, what: str) -> xr.Dataset:
     if not isinstance(study, xr.Dataset) or not all(name in study.variables for name in FIELDS):
         raise InputError(f"{what} must be a whole study, as ingest gives it, and not its `bold` alone.")
     if not {*FIELDS["bold"].dims, "scan"} <= set(study.dims) or 0 in study["bold"].shape:
@@ -205,18 +209,18 @@ def _column_keys(study: xr.Dataset) -> np.ndarray:
     return study["voxel_region"].values.astype(np.int64) * len(STRUCTURES) + codes
 
 
-def _taken(values: np.ndarray, places: np.ndarray, axis: int, blank: Any) -> np.ndarray:
+def _taken(values: np.ndarray, places: np.ndarray, axis: int, blank: object) -> np.ndarray:
     taken = np.take(values, places, axis)
     np.moveaxis(taken, axis, 0)[places == _NOWHERE] = blank
     return taken
 
 
-def _coordinates(parts: list[_Part], layout: Layout | None) -> dict[str, np.ndarray]:
+def _coordinates(groups: list[_Group], layout: Layout | None) -> dict[str, np.ndarray]:
     """All the fields that the client writes."""
-    old = parts[0].study
+    old = groups[0].study
     names: dict[int, str] = {}
-    for part in parts:
-        for region, name in part.study["region_name"].to_series().items():
+    for group in groups:
+        for region, name in group.study["region_name"].to_series().items():
             if names.setdefault(region, name) != name:
                 raise InputError(
                     f"Region {region} is {names[region]!r} in the store and {name!r} for the new subjects. "
@@ -228,9 +232,9 @@ def _coordinates(parts: list[_Part], layout: Layout | None) -> dict[str, np.ndar
     coordinates = {str(name): each.values for name, each in old.coords.items() if "subject" not in each.dims}
     for name, (dims, *_) in (FIELDS | DERIVED_FIELDS).items():
         if dims[0] == "subject" and name in old.coords and name not in PER_SUBJECT:
-            values = [part.study[name].values for part in parts]
+            values = [group.study[name].values for group in groups]
             if dims[1:]:
-                places = parts[1].rows if dims[1] == "time" else parts[1].scans
+                places = groups[1].rows if dims[1] == "time" else groups[1].scans
                 values[1] = _taken(values[1], places, 1, blanks[name])
             coordinates[name] = np.concatenate(values)
     for run in np.unique(coordinates["run"]):  # it holds for whole runs, a short one's tail included
@@ -241,49 +245,44 @@ def _coordinates(parts: list[_Part], layout: Layout | None) -> dict[str, np.ndar
 
 
 def _copy(
-    part: _Part,
+    group: _Group,
     keys: np.ndarray,
     layout: Layout | None,
     to_stored: np.ndarray,
     stored: Mapping[str, StoredArray],
 ) -> None:
-    """Write a part's subjects into these arrays."""
+    """Write a group's subjects into these arrays."""
     if not stored:
         return
-    sources = {name: streams(part.study[name].data) for name in ("bold", *_BLANK) if name in stored}
-    own_ids = fetch_rows(part.study["voxel_id"].data)
-    for group in batches(range(part.study.sizes["subject"]), 64):
+    sources = {name: streams(group.study[name].data) for name in ("bold", *_BLANK) if name in stored}
+    own_ids = fetch_rows(group.study["voxel_id"].data)
+    for batch in batches(range(group.study.sizes["subject"]), 64):
         writes = []
-        rows = share(part.rows)
-        for number, ids in zip(group, own_ids, strict=False):
-            index, columns = part.first + number, np.arange(len(keys), dtype=np.int32)
+        rows = share(group.rows)
+        for number, ids in zip(batch, own_ids, strict=False):
+            index, columns = group.first + number, np.arange(len(keys), dtype=np.int32)
             if layout:  # the store's own subjects keep their padding, so that their columns stay in step
-                kept = (ids != PADDING) | (part.first == 0)
+                kept = (ids != PADDING) | (group.first == 0)
                 columns = layout.place(columns[kept], keys[kept])
             columns = columns[to_stored]
-            if "bold" in stored:
-                add = partial(_add_shard, stored["bold"], index, sources["bold"][number], rows)
-                writes += [add(shard.start, columns[shard]) for shard in writer.shards(stored["bold"])]
             shared = share(columns)
+            for shard in writer.shards(stored["bold"]) if "bold" in stored else []:
+                real = columns[shard][columns[shard] != _NOWHERE]
+                blocks = sources["bold"][number].covering(real.min(), real.max() + 1) if real.size else []
+                writes.append(delayed(_write_shard)(stored["bold"], index, shard, blocks, rows, shared))
             for name in _BLANK:
-                whole = sources[name][number].whole()
-                writes.append(delayed(_write_field)(stored[name], index, whole, part.scans, shared))
+                blocks = sources[name][number].blocks()
+                writes.append(delayed(_write_field)(stored[name], index, blocks, group.scans, shared))
             for name in {"events", "confounds"}.intersection(stored):
-                stored[name][index] = _taken(fetch(part.study[name].data[number]), part.scans, 0, "")
+                stored[name][index] = _taken(fetch(group.study[name].data[number]), group.scans, 0, "")
         compute(writes, "Writing the study")
 
 
-def _add_shard(
-    bold: StoredArray, index: int, source: Stream, rows: Any, start: int, columns: np.ndarray
-) -> Any:
-    real = columns[columns != _NOWHERE]
-    blocks = source.covering(real.min(), real.max() + 1) if real.size else []
-    return delayed(_write_shard)(bold, index, start, blocks, rows, share(columns))
-
-
 def _write_shard(
-    bold: StoredArray, index: int, start: int, blocks: list[Block], rows: np.ndarray, columns: np.ndarray
+    bold: StoredArray, index: int, shard: slice, blocks: list[Block], rows: np.ndarray, columns: np.ndarray
 ) -> None:
+    """`rows` and `columns` give the source's row and column for each of the study's."""
+
     def chunk(own: np.ndarray) -> np.ndarray:
         values = np.full((len(rows), len(own)), np.nan, np.float32)
         if (real := own != _NOWHERE).any():
@@ -292,12 +291,12 @@ def _write_shard(
             )
         return values[None]
 
-    parts = writer.cut(slice(0, len(columns)), bold.chunks[2])
-    bold.write_shard((index, 0, start), (chunk(columns[part]) for part in parts))
+    parts = writer.cut(shard, bold.chunks[2])
+    bold.write_shard((index, 0, shard.start), (chunk(columns[part]) for part in parts))
 
 
 def _write_field(
-    array: StoredArray, index: int, values: np.ndarray, scans: np.ndarray, columns: np.ndarray
+    array: StoredArray, index: int, blocks: list[Block], scans: np.ndarray, columns: np.ndarray
 ) -> None:
-    values = _taken(values, columns, -1, _BLANK[array.name])
+    values = _taken(join(blocks), columns, -1, _BLANK[array.name])
     array[index] = _taken(values, scans, 0, np.nan) if values.ndim > 1 else values

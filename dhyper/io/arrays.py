@@ -1,25 +1,32 @@
 """A study from arrays."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
-from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
-from dask import delayed
+from dask.delayed import Delayed
+from numpy.typing import ArrayLike
 
-from dhyper.core.arrays import Array, floating, take, to_host
-from dhyper.core.blocks import Block, Stream, stream
+from dhyper.core.arrays import Array, floating, spread, take, to_host
+from dhyper.core.blocks import Block, stream
 from dhyper.core.survey import plain_arrays, survey, warn_frozen
-from dhyper.core.tasks import active_client, batches, compute, share
+from dhyper.core.tasks import active_client, batches, built, compute, share
 from dhyper.errors import InputError, check_choice, listing, noting_warnings
 from dhyper.io import writer
-from dhyper.io.layout import Layout, Timeline, check_distinct_scans, count_regions, region_ids
-from dhyper.io.options import per_subject, run_t_r
+from dhyper.io.layout import (
+    Layout,
+    Timeline,
+    check_no_repeated_run,
+    count_regions,
+    grid_coordinates,
+    region_ids,
+)
+from dhyper.io.options import ByRun, BySubject, Name, per_subject, run_t_r
 from dhyper.io.tables import as_text
 from dhyper.store import geometry
 from dhyper.store.labels import check_spellings, label_texts
@@ -33,13 +40,13 @@ _TRANSPOSE = " If the arrays are (voxel, time), transpose them to (time, voxel).
 
 @noting_warnings()
 def from_arrays(
-    data: Any,
+    data: Mapping[Name, Array] | Sequence[Array],
     store: StoreLike,
     *,
-    run: Any = None,
-    label: Any = None,
-    region: Any = None,
-    t_r: Any = None,
+    run: ArrayLike | None = None,
+    label: BySubject[ArrayLike] | None = None,
+    region: BySubject[ArrayLike] | None = None,
+    t_r: ByRun[float] | None = None,
     standardize: bool = True,
     check_frames: bool = True,
     overwrite: bool = False,
@@ -85,7 +92,7 @@ def from_arrays(
         writer.check_writer_memory(*sizes[1:3])
         usable = list(_survey(arrays, timeline, standardize, check_frames))
         if check_frames:
-            check_distinct_scans(timeline.coordinates)
+            check_no_repeated_run(timeline.coordinates)
         stored = declare_study(new_store, *sizes)
         runs = tuple(map(writer.Run, timeline.runs))
         for group in batches(range(len(subjects)), 64):
@@ -95,24 +102,23 @@ def from_arrays(
                 has_voxel = np.unpackbits(usable[index]).view(bool)[voxel_id] & (voxel_id != PADDING)
                 has_time = timeline.coordinates["has_time"][index]
                 subject = share(writer.Subject(subjects[index], runs, has_time, has_voxel, voxel_id))
-                read = _reader(arrays[subjects[index]], voxel_id, subject)
-                results.append(writer.add_subject(stored, index, subject, read, standardize=standardize))
+                readers = _readers(arrays[subjects[index]], voxel_id)
+                results.append(writer.add_subject(stored, index, subject, readers, standardize=standardize))
             compute(results, "Writing the study")
-        grids = [geometry.columns(n) for _, n in shapes]
-        spaces = {"geometry": grids, "space_id": [geometry.space_id(grid) for grid in grids]}
-        coordinates = timeline.coordinates | layout.coordinates(names) | spaces
+        grids = grid_coordinates([geometry.columns(n) for _, n in shapes])
+        coordinates = timeline.coordinates | layout.coordinates(names) | grids
         made_by = {"function": "from_arrays", "standardize": standardize, "check_frames": check_frames}
         return finish_study(new_store, coordinates, made_by)
 
 
-def _near(arrays: Sequence[Array]) -> AbstractContextManager[Any]:
+def _near(arrays: Sequence[Array]) -> AbstractContextManager[object]:
     """Arrays that the client holds are written from there: sending them to workers would only copy them."""
     if active_client() and not any(isinstance(array, da.Array) for array in arrays):
         return dask.config.set(scheduler="threads")
     return nullcontext()
 
 
-def _vector(what: str, values: Any, shape: tuple[int, int], axis: int) -> np.ndarray:
+def _vector(what: str, values: ArrayLike, shape: tuple[int, int], axis: int) -> np.ndarray:
     """An option with a value per row or per column."""
     vector = np.asarray(values, object if isinstance(values, list | tuple) else None)
     if vector.ndim == 2 and 1 in vector.shape:
@@ -125,14 +131,12 @@ def _vector(what: str, values: Any, shape: tuple[int, int], axis: int) -> np.nda
     return vector
 
 
-def _texts(values: np.ndarray) -> list[str]:
-    return [as_text(value) for value in values]
-
-
-def _timeline(subjects: list[str], shape: tuple[int, int], run: Any, t_r: Any) -> Timeline:
+def _timeline(
+    subjects: list[str], shape: tuple[int, int], run: ArrayLike | None, t_r: ByRun[float] | None
+) -> Timeline:
     if isinstance(run, Mapping):
         raise InputError("run is the same for all subjects. Give one value per row.")
-    of_row = np.array(["1"] * shape[0] if run is None else _texts(_vector("run", run, shape, 0)))
+    of_row = np.array(["1"] * shape[0] if run is None else list(map(as_text, _vector("run", run, shape, 0))))
     if (of_row == "").any():
         raise InputError(f"Row {(of_row == '').argmax()} has no run. Give one for every row.")
     starts = np.flatnonzero(np.append(True, of_row[1:] != of_row[:-1]))
@@ -145,7 +149,7 @@ def _timeline(subjects: list[str], shape: tuple[int, int], run: Any, t_r: Any) -
 
 
 def _regions(
-    subjects: list[str], shapes: list[tuple[int, int]], region: Any
+    subjects: list[str], shapes: list[tuple[int, int]], region: BySubject[ArrayLike] | None
 ) -> tuple[list[np.ndarray], dict[int, str]]:
     """Each subject's region ids by column, and the ids' names."""
     if region is None:
@@ -156,7 +160,7 @@ def _regions(
         vectors[id(values)] = _vector(f"region of subject {subject!r}", values, shape, 1)
     names: list[str] = []
     if any(pd.api.types.infer_dtype(vector) in ("string", "bytes", "mixed") for vector in vectors.values()):
-        texts = {key: _texts(vector) for key, vector in vectors.items()}
+        texts = {key: list(map(as_text, vector)) for key, vector in vectors.items()}
         names = sorted(set().union(*texts.values()) - {""})
         if all(name.isdecimal() for name in names):  # ids that were read as text
             vectors, names = (
@@ -189,20 +193,14 @@ def _survey(
         yield np.packbits(found.has_voxel)
 
 
-def _reader(array: Array, voxel_id: np.ndarray, subject: Any) -> Any:
-    """What `writer.add_subject` takes as `read`."""
+def _readers(array: Array, voxel_id: np.ndarray) -> Callable[[slice], writer.Reader | Delayed]:
+    """Gives the reader for each shard of a subject, which gets only the blocks that the shard needs."""
     order = voxel_id[voxel_id != PADDING]
     is_sorted = bool((np.diff(order) > 0).all())
     if not is_sorted and not isinstance(array, da.Array) and not active_client():
-        held = share(array)
-        return lambda columns: delayed(_from_memory)(held, subject)
-    return partial(_overlapping, stream(array if is_sorted else array[:, order]), voxel_id, subject)
-
-
-def _overlapping(source: Stream, voxel_id: np.ndarray, subject: Any, columns: slice) -> Any:
-    start, stop = _stretch(voxel_id, columns)
-    span = range(np.searchsorted(source.edges, start, "right") - 1, np.searchsorted(source.edges, stop))
-    return delayed(_from_blocks)(source.blocks(span) if start < stop else [], subject)
+        return lambda _: partial(_read_memory, array)  # sorting it first would copy it
+    source = stream(array if is_sorted else array[:, order])
+    return lambda columns: built(partial, _read_blocks, source.covering(*_stretch(voxel_id, columns)))
 
 
 def _stretch(voxel_id: np.ndarray, columns: slice) -> tuple[int, int]:
@@ -211,28 +209,20 @@ def _stretch(voxel_id: np.ndarray, columns: slice) -> tuple[int, int]:
     return int(start), int(stop)
 
 
-def _from_memory(array: Array, subject: writer.Subject) -> writer.Read:
-    return lambda columns: to_host(floating(take(array, np.maximum(subject.voxel_id[columns], 0), 1)))
+def _read_memory(array: Array, subject: writer.Subject, parts: list[slice]) -> Iterator[np.ndarray]:
+    for columns in parts:
+        yield to_host(floating(take(array, np.maximum(subject.voxel_id[columns], 0), 1)))
 
 
-def _from_blocks(blocks: list[Block], subject: writer.Subject) -> writer.Read:
-    @lru_cache(1)
-    def load(block: Block) -> np.ndarray:
-        return to_host(floating(block.load()))
-
-    def read(columns: slice) -> np.ndarray:
+def _read_blocks(blocks: list[Block], subject: writer.Subject, parts: list[slice]) -> Iterator[np.ndarray]:
+    """The blocks hold the subject's voxels in the study's order, without its padding. One is kept at a time."""
+    load = lru_cache(1)(lambda block: to_host(floating(block.load())))
+    for columns in parts:
         start, stop = _stretch(subject.voxel_id, columns)
-        parts = [
+        pieces = (
             load(block)[:, max(start - block.start, 0) : stop - block.start]
             for block in blocks
             if block.start < stop and block.stop > start
-        ]
-        dense = np.concatenate([np.empty((len(subject.has_time), 0), np.float32), *parts], axis=1)
-        filled = subject.voxel_id[columns] != PADDING
-        if filled.all():
-            return dense
-        values = np.zeros((len(dense), len(filled)), dense.dtype)
-        values[:, filled] = dense
-        return values
-
-    return read
+        )
+        values = np.concatenate([np.empty((len(subject.has_time), 0), np.float32), *pieces], axis=1)
+        yield spread(values, subject.voxel_id[columns] != PADDING, 1)

@@ -3,20 +3,32 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 
 from dhyper.errors import InputError, listing, noting_warnings, warn
-from dhyper.io.confounds import Censoring, Cleaning, Columns
-from dhyper.io.formats.base import existing_file, is_path
-from dhyper.io.formats.bids import IMAGES, VERSIONS, File, Tree, natural, paired, read_json, short_keys
+from dhyper.io.confounds import Censoring, ConfoundColumns, Confounds, ConfoundStrategy
+from dhyper.io.formats.base import FilePath, MapSource, existing_file, is_path
+from dhyper.io.formats.bids import (
+    IMAGES,
+    VERSIONS,
+    BidsFile,
+    Filters,
+    Tree,
+    natural,
+    paired,
+    read_json,
+    short_keys,
+)
 from dhyper.io.images import from_images
-from dhyper.io.options import Described, arrange, check_lists, per_subject
+from dhyper.io.options import BidsRun, ByRun, BySubject, Name, T, arrange, check_lists, per_subject
+from dhyper.io.tables import TableSource
+from dhyper.io.voxels import RegionNames, VoxelSource
 from dhyper.store.location import StoreLike
 
-Chosen = dict[str, dict[str, File | None]]  # by subject and run name
+Chosen = dict[str, dict[str, BidsFile | None]]  # by subject and run name
 
 _GRID = ("space", "cohort", "res")
 _NATIVE = ("T1w", "T2w", "anat", "func", "individual", "fsnative")
@@ -24,26 +36,26 @@ _NATIVE = ("T1w", "T2w", "anat", "func", "individual", "fsnative")
 
 @noting_warnings()
 def from_bids(
-    root: Any,
+    root: FilePath,
     store: StoreLike,
     *,
     task: str,
     space: str | None = None,
-    subjects: Any = None,
-    filters: Mapping[str, Any] | None = None,
-    runs: Any = None,
-    mask: Any = None,
-    atlas: Any = None,
+    subjects: Name | Sequence[Name] | None = None,
+    filters: Filters | None = None,
+    runs: BySubject[ByRun[int | str | Filters]] | None = None,
+    mask: BySubject[MapSource | Sequence[MapSource]] | None = None,
+    atlas: BySubject[MapSource] | None = None,
     atlas_map: str | int | None = None,
-    region_names: Any = None,
-    like: Any = None,
-    events: Any = None,
+    region_names: RegionNames | None = None,
+    like: "VoxelSource | None" = None,
+    events: BySubject[ByRun[TableSource]] | Literal[False] | None = None,
     condition_column: str | bool | None = None,
-    confounds: Any = None,
-    confound_options: Mapping[str, Any] | None = None,
+    confounds: Sequence[str] | BySubject[ByRun[TableSource | Confounds]] | None = None,
+    confound_options: Mapping[str, object] | None = None,
     fd_threshold: float | None = None,
-    start: Any = None,
-    t_r: Any = None,
+    start: BySubject[ByRun[int]] | None = None,
+    t_r: ByRun[float] | None = None,
     standardize: bool = True,
     check_frames: bool = True,
     scratch: StoreLike | None = None,
@@ -77,14 +89,13 @@ def from_bids(
 
     The other options are those of `from_images`.
     """
-    words = [confounds] if isinstance(confounds, str) else confounds
-    if not isinstance(words, list | tuple):
-        words = []
-    elif all(isinstance(word, str) for word in words):
-        confounds = None
-    else:
-        raise InputError("confounds must be strategies or column names, or {subject: [a table per run]}.")
-    cleaning = Cleaning.of(words, confound_options, fd_threshold)
+    words: list[str] = []
+    if isinstance(confounds, str | list | tuple):
+        given = [confounds] if isinstance(confounds, str) else confounds
+        words, confounds = [word for word in given if isinstance(word, str)], None
+        if len(words) < len(given):
+            raise InputError("confounds must be strategies or column names, or {subject: [a table per run]}.")
+    strategy = ConfoundStrategy.of(words, confound_options, fd_threshold)
     tree = Tree(root)
     files = _filtered(tree, task, space, subjects, filters)
     chosen = _by_number(files) if runs is None else _by_request(files, runs)
@@ -110,21 +121,21 @@ def from_bids(
         events = _events(tree, events, chosen)
     cleaned = {}
     if words or fd_threshold is not None:
-        cleaned = {file.path: _cleaned(tree, file, cleaning) for file in every}
+        cleaned = {file.path: _cleaned(tree, file, strategy) for file in every}
     if words:
         confounds = _each(chosen, lambda file: cleaned[file.path][0])
     request = {
         "function": "from_bids",
         "task": task,
         "entities": {key: value for key in VERSIONS if (value := every[0].get(key))} if every else {},
-        "confounds": list(words),
+        "confounds": words,
         "confound_options": {key: str(value) for key, value in (confound_options or {}).items()},
         "fd_threshold": None if fd_threshold is None else float(fd_threshold),
     }
     censoring = {path: each for path, (_, each) in cleaned.items()}
     return from_images(
         _each(
-            chosen, lambda file: Described(file.pair or file.path, censoring.get(file.path), request, unasked)
+            chosen, lambda file: BidsRun(file.pair or file.path, censoring.get(file.path), request, unasked)
         ),
         store,
         mask=mask,
@@ -144,13 +155,16 @@ def from_bids(
     )
 
 
-def _each(chosen: Chosen, find: Callable[[File], Any]) -> dict[str, Any]:
+def _each(chosen: Chosen, find: Callable[[BidsFile], T]) -> dict[str, dict[str, T | None]]:
     return {
-        subject: {name: file and find(file) for name, file in own.items()} for subject, own in chosen.items()
+        subject: {name: find(file) if file else None for name, file in own.items()}
+        for subject, own in chosen.items()
     }
 
 
-def _filtered(tree: Tree, task: Any, space: Any, subjects: Any, filters: Any) -> dict[str, list[File]]:
+def _filtered(
+    tree: Tree, task: str, space: str | None, subjects: object, filters: Filters | None
+) -> dict[str, list[BidsFile]]:
     """Each subject's runs that pass all filters."""
     files = tree.runs()
     if not files:
@@ -169,7 +183,7 @@ def _filtered(tree: Tree, task: Any, space: Any, subjects: Any, filters: Any) ->
         if not (kept := [file for file in files if file.matches({key: value})]):
             raise InputError(f"No run in {tree.root} has {key} {value!r}. There are {_values(files, key)}.")
         files = kept
-    by_subject: dict[str, list[File]] = {}
+    by_subject: dict[str, list[BidsFile]] = {}
     for file in sorted(files, key=lambda file: natural(file.entities["sub"])):
         by_subject.setdefault(file.entities["sub"], []).append(file)
     if subjects is None:
@@ -184,11 +198,11 @@ def _filtered(tree: Tree, task: Any, space: Any, subjects: Any, filters: Any) ->
     return {subject: paired(by_subject[subject], need_both="hemi" not in more) for subject in ids}
 
 
-def _values(files: Sequence[File], key: str) -> str:
+def _values(files: Sequence[BidsFile], key: str) -> str:
     return listing(sorted({file.get(key) for file in files}, key=lambda text: natural(text or "")))
 
 
-def _check_one_version(files: Sequence[File], keys: Sequence[str]) -> None:
+def _check_one_version(files: Sequence[BidsFile], keys: Sequence[str]) -> None:
     for key in keys:
         if len({file.get(key) for file in files}) > 1:
             how = "space=, or " if key == "space" else ""
@@ -219,7 +233,7 @@ def _check_same_stimulus(chosen: Chosen, named: set[str]) -> None:
                 )
 
 
-def _only(files: Sequence[File]) -> File:
+def _only(files: Sequence[BidsFile]) -> BidsFile:
     if any(file.extension not in IMAGES for file in files):
         _check_one_version(files, [*VERSIONS, "extension"])
     _check_one_version(files, list(dict.fromkeys([*VERSIONS, *(key for f in files for key in f.entities)])))
@@ -228,11 +242,11 @@ def _only(files: Sequence[File]) -> File:
     return files[0]
 
 
-def _by_number(files: dict[str, list[File]]) -> Chosen:
+def _by_number(files: dict[str, list[BidsFile]]) -> Chosen:
     """Match runs across subjects by session and run number. Every subject gets every run, or None."""
     sessions = [{file.entities.get("ses", "") for file in own} for own in files.values()]
     by_session = any(len(own) > 1 for own in sessions)
-    grouped: dict[str, dict[str, list[File]]] = {subject: {} for subject in files}
+    grouped: dict[str, dict[str, list[BidsFile]]] = {subject: {} for subject in files}
     for subject, own in files.items():
         for file in own:
             run = file.entities.get("run", "1")
@@ -245,7 +259,7 @@ def _by_number(files: dict[str, list[File]]) -> Chosen:
     }
 
 
-def _by_request(files: dict[str, list[File]], runs: Any) -> Chosen:
+def _by_request(files: dict[str, list[BidsFile]], runs: Any) -> Chosen:
     for_all = not isinstance(runs, Mapping)
     if for_all:
         runs = list(runs) if isinstance(runs, list | tuple | range | np.ndarray) else [runs]
@@ -272,10 +286,10 @@ def _by_request(files: dict[str, list[File]], runs: Any) -> Chosen:
     return chosen
 
 
-def _own(what: str, given: Any, chosen: Chosen, runs: Sequence[File]) -> Any:
+def _own(what: str, given: T, chosen: Chosen, runs: Sequence[BidsFile]) -> T | BySubject[MapSource]:
     """A mask or an atlas, with any pattern in its path filled in."""
 
-    def filled(path: Any, subject: str) -> Any:
+    def filled(path: FilePath, subject: str) -> MapSource:
         text = str(path).replace("{subject}", subject)
         return tuple(text.replace("{hemi}", side) for side in "LR") if "{hemi}" in text else text
 
@@ -290,7 +304,7 @@ def _own(what: str, given: Any, chosen: Chosen, runs: Sequence[File]) -> Any:
     return filled(given, "") if is_path(given) else given
 
 
-def _brain_masks(tree: Tree, runs: Mapping[str, File | None]) -> list[Path]:
+def _brain_masks(tree: Tree, runs: Mapping[str, BidsFile | None]) -> list[Path]:
     masks = []
     for run in [run for run in runs.values() if run and run.extension in IMAGES]:
         found = tree.applying(run, ("mask",), IMAGES, desc="brain")
@@ -298,11 +312,11 @@ def _brain_masks(tree: Tree, runs: Mapping[str, File | None]) -> list[Path]:
     return list(dict.fromkeys(masks))
 
 
-def _events(tree: Tree, raw: Any, chosen: Chosen) -> dict[str, Any]:
+def _events(tree: Tree, raw: FilePath | None, chosen: Chosen) -> dict[str, dict[str, Path | None]]:
     trees = [tree, *tree.around()] if raw is None else [Tree(raw)]
     lacking = []
 
-    def find(run: File) -> Path | None:
+    def find(run: BidsFile) -> Path | None:
         for each in trees:
             if found := each.applying(run, ("events",), ("tsv",)):
                 return found[-1].path
@@ -318,7 +332,9 @@ def _events(tree: Tree, raw: Any, chosen: Chosen) -> dict[str, Any]:
     return events
 
 
-def _cleaned(tree: Tree, run: File, cleaning: Cleaning) -> tuple[Columns | None, Censoring | None]:
+def _cleaned(
+    tree: Tree, run: BidsFile, strategy: ConfoundStrategy
+) -> tuple[ConfoundColumns | None, Censoring | None]:
     found = tree.applying(run, ("timeseries", "regressors"), ("tsv",), desc="confounds")
     scan = run.entities.keys() - {*VERSIONS, "hemi"}  # a scan's motion is its own, so it is not inherited
     if not (found := [file for file in found if scan <= file.entities.keys()]):
@@ -326,11 +342,11 @@ def _cleaned(tree: Tree, run: File, cleaning: Cleaning) -> tuple[Columns | None,
             f"{run.path} has no *_desc-confounds_timeseries.tsv beside it to take confounds from."
         )
     table = found[-1].path
-    if "compcor" not in cleaning.components:
-        return cleaning.apply(existing_file(table), {})
+    if "compcor" not in strategy.components:
+        return strategy.apply(existing_file(table), {})
     if not os.path.lexists(sidecar := table.with_suffix(".json")):
         raise InputError(
             f"CompCor's components are chosen by {sidecar}, which is not there. Copy it from fMRIPrep's "
             "output, or name the columns, such as 'a_comp_cor_00'."
         )
-    return cleaning.apply(existing_file(table), read_json(sidecar))
+    return strategy.apply(existing_file(table), read_json(sidecar))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import gettempdir
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 from uuid import uuid4
 
 import numpy as np
@@ -17,6 +17,7 @@ import pandas as pd
 from dhyper.errors import InputError, check_positive, listing
 from dhyper.io.formats.base import Scan
 from dhyper.io.tables import Table, read_table, to_text
+from dhyper.store.schema import Json
 
 OLD_NAMES = {"x": "trans_x", "y": "trans_y", "z": "trans_z"}  # fMRIPrep's, before its version 1.2
 EXPANSIONS = ("_power2", "_derivative1", "_derivative1_power2")  # which it writes since 1.4
@@ -34,14 +35,14 @@ _COMPONENTS = {
     "compcor": ("compcor", "n_compcor"),
     "scrub": ("scrub", "std_dvars_threshold"),
 }
-_PRESETS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
+_PRESETS: dict[str, tuple[tuple[str, ...], dict[str, object]]] = {
     "simple": (("high_pass", "motion", "wm_csf"), {}),
     "scrubbing": (("high_pass", "motion", "wm_csf", "scrub"), {"wm_csf": "full"}),
     "compcor": (("high_pass", "motion", "compcor"), {}),
 }
 
 
-class Columns(NamedTuple):
+class ConfoundColumns(NamedTuple):
     """Some columns of a table of confounds."""
 
     path: str
@@ -49,16 +50,19 @@ class Columns(NamedTuple):
     as_nilearn: bool = False  # which fills a gap in the first row from the second
 
 
-def read_confounds(source: Any, what: str, scan: Scan, start: int) -> tuple[np.ndarray, str]:
+Confounds: TypeAlias = str | ConfoundColumns | pd.DataFrame | pd.Series | np.ndarray  # of one run
+
+
+def read_confounds(source: Confounds, what: str, scan: Scan, start: int) -> tuple[np.ndarray, str]:
     """The confounds of every frame of the scan, as (frame, confound) numbers and as text."""
-    if isinstance(source, Columns):
+    if isinstance(source, ConfoundColumns):
         table, header = read_table(source.path, what), list(source.names)
     else:
         table = read_table(source if isinstance(source, str) else pd.DataFrame(source), what)
         header = table.header
     if len(table.rows) != scan.n_frames or not header:
         raise wrong_length(table.name, f"{len(table.rows)} rows of {len(header)} confounds", scan)
-    if isinstance(source, Columns):
+    if isinstance(source, ConfoundColumns):
         values = read_columns(table, header, start)
         if source.as_nilearn and len(values) > 1:
             values[0] = np.where(np.isnan(values[0]), values[1], values[0])
@@ -138,20 +142,22 @@ class Censoring(NamedTuple):
     frames: tuple[int, ...]
 
 
-class Cleaning(NamedTuple):
+class ConfoundStrategy(NamedTuple):
     """What the user asked for, the same for every run."""
 
     components: tuple[str, ...]
-    options: dict[str, Any]
+    options: dict[str, object]
     columns: tuple[str, ...]
     fd_threshold: float | None
 
     @classmethod
-    def of(cls, words: Sequence[str], options: Any, fd_threshold: Any) -> "Cleaning":
+    def of(
+        cls, words: Sequence[str], options: Mapping[str, object] | None, fd_threshold: float | None
+    ) -> "ConfoundStrategy":
         check_positive("fd_threshold", fd_threshold, None)
         if not isinstance(options, Mapping | None):
             raise InputError(f"confound_options must be like {{'motion': 'basic'}}, not {options!r}.")
-        components, settings, columns = list[str](), dict[str, Any](), list[str]()
+        components, settings, columns = list[str](), dict[str, object](), list[str]()
         for word in words:
             if word in _PRESETS and not (word == "compcor" and "high_pass" in words):
                 components += _PRESETS[word][0]
@@ -171,10 +177,10 @@ class Cleaning(NamedTuple):
             settings["fd_threshold"] = fd_threshold
         return cls(tuple(dict.fromkeys(components)), settings, tuple(dict.fromkeys(columns)), fd_threshold)
 
-    def apply(self, path: str, sidecar: Mapping[str, Any]) -> tuple[Columns | None, Censoring | None]:
+    def apply(self, path: str, sidecar: Json) -> tuple[ConfoundColumns | None, Censoring | None]:
         """One run's choice, from its table of confounds and that table's sidecar."""
         if not self.components and self.fd_threshold is None:
-            return Columns(path, self.columns), None
+            return ConfoundColumns(path, self.columns), None
         table = read_table(path, "The confounds table")
         names, keep = self._by_nilearn(table, sidecar) if self.components else ([], slice(None))
         censored = np.ones(len(table.rows), bool)
@@ -182,10 +188,10 @@ class Cleaning(NamedTuple):
         if self.fd_threshold is not None:
             censored |= read_columns(table, [_DISPLACEMENT])[:, 0] > self.fd_threshold
         names = list(dict.fromkeys([*names, *self.columns]))
-        columns = Columns(path, tuple(names), as_nilearn=bool(self.components)) if names else None
+        columns = ConfoundColumns(path, tuple(names), as_nilearn=bool(self.components)) if names else None
         return columns, Censoring(path, len(censored), tuple(np.flatnonzero(censored).tolist()))
 
-    def _by_nilearn(self, table: Table, sidecar: Mapping[str, Any]) -> tuple[list[str], Any]:
+    def _by_nilearn(self, table: Table, sidecar: Json) -> tuple[list[str], np.ndarray | slice]:
         """The columns that nilearn chooses, and the frames that it keeps."""
         from nilearn.interfaces.fmriprep import load_confounds  # slow to import
 
@@ -214,7 +220,7 @@ def _present_name(name: str) -> str:
 
 
 @contextmanager
-def _as_fmriprep_wrote(table: pd.DataFrame, sidecar: Mapping[str, Any]) -> Iterator[str]:
+def _as_fmriprep_wrote(table: pd.DataFrame, sidecar: Json) -> Iterator[str]:
     """The name of an image with this table beside it. nilearn reads only clean files under such names."""
     folder = Path(gettempdir(), f"dhyper-{uuid4().hex}")  # no random letters: it replaces "tsv" in paths
     folder.mkdir(0o700)

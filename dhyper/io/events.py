@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,21 +22,22 @@ def read_events(
     """Every row and column as text, and any warning. `end` is the time at which the scan ends."""
     table = read_table(source, what)
     header = list(table.header)
-    columns: list[Any] = [table.texts(column) for column in range(len(header))]
+    columns: list[list[str] | np.ndarray] = [table.texts(column) for column in range(len(header))]
     onset, duration, kind = table.require("onset"), table.require("duration"), table.find("trial_type")
     for name, column in {"onset": onset, "duration": duration, "trial_type": kind}.items():
         if column is not None:
             header[column] = name
-    columns[onset], columns[duration] = table.numbers(onset), table.numbers(duration)
+    onsets, durations = table.numbers(onset), table.numbers(duration)
+    columns[onset], columns[duration] = onsets, durations
     if condition_column is not None:
         chosen = _chosen(table, condition_column)
         if kind is not None:
             header[kind] = "original_trial_type"
         header, columns = [*header, "trial_type"], [*columns, chosen]
-    if (negative := columns[duration] < 0).any():
+    if (negative := durations < 0).any():
         raise InputError(f"{table.name} has a negative duration in {table.places[negative.argmax()]}.")
     notes = []
-    if late := np.count_nonzero(columns[onset] >= end):
+    if late := np.count_nonzero(onsets >= end):
         notes.append(
             f"{table.name} has {late} of {len(table.rows)} onsets after the scan's end at {end:g} s. "
             "Onsets are seconds from the first frame of the run's file."

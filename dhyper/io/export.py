@@ -1,32 +1,34 @@
 """Values over a study's voxels or regions, as an image in the format that the study came from."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import dask.array as da
-import nibabel as nib
 import numpy as np
 import pandas as pd
 import xarray as xr
 from dask.utils import format_bytes
-from nibabel.cifti2 import BrainModelAxis, ScalarAxis, SeriesAxis
-from nibabel.gifti import GiftiDataArray, GiftiMetaData
-from nibabel.spatialimages import HeaderDataError
+from numpy.typing import DTypeLike
 
-from dhyper.core.arrays import to_host
+from dhyper.core.arrays import Array, to_host
 from dhyper.core.blocks import fetch
 from dhyper.core.memory import client_budget
 from dhyper.errors import InputError, LeakError, TooLargeError, listing, warn
-from dhyper.io.voxels import voxels_of
-from dhyper.store.geometry import HEMISPHERES, brain_models, describe, same_grid
+from dhyper.io.formats import cifti, gifti, nifti
+from dhyper.io.formats.base import ImageAxis
+from dhyper.io.options import Name
+from dhyper.io.voxels import StudyLike, VoxelSource, voxels_of
+from dhyper.store.geometry import describe, same_grid
 from dhyper.store.schema import PADDING
 
-_ALIGNED = 2  # NIfTI's code for a space that is not named
+Values: TypeAlias = (
+    StudyLike | Array | Mapping[int, float] | Mapping[str, float] | pd.Series
+)  # over voxels or regions
 
 
-class Placed(NamedTuple):
+class BrainValues(NamedTuple):
     """Column `column[i]` of `values` belongs at `voxel_id[i]`."""
 
     values: xr.DataArray  # (voxel or region), or (one more dimension, voxel or region)
@@ -36,7 +38,12 @@ class Placed(NamedTuple):
 
 
 def to_image(
-    values: Any, study: Any, *, subject: Any = None, fill: float = 0.0, allow_fitted: bool = False
+    values: Values,
+    study: VoxelSource,
+    *,
+    subject: Name | None = None,
+    fill: float = 0.0,
+    allow_fitted: bool = False,
 ) -> Any:
     """A map or a series as a nibabel image: NIfTI, CIFTI or a (left, right) pair of GIFTI, as was ingested.
 
@@ -58,7 +65,11 @@ def to_image(
     placed = place(values, study, subject)
     if not allow_fitted:
         placed = placed._replace(values=_without_fitted(placed.values))
-    return {"nifti": _nifti, "cifti": _cifti, "gifti": _gifti}[image_format(placed.geometry)](placed, fill)
+    form = {"nifti": nifti, "cifti": cifti, "gifti": gifti}[image_format(placed.geometry)]
+    frames = _dense(placed, *form.cell_positions(placed.geometry, placed.voxel_id), fill)
+    t_r = _t_r(placed.values)
+    axis = ImageAxis(_map_names(placed.values), t_r, _first_time(placed.values, t_r), placed.values.ndim == 1)
+    return form.make_image(frames, placed.geometry, axis)
 
 
 def _without_fitted(values: xr.DataArray) -> xr.DataArray:
@@ -71,19 +82,18 @@ def _without_fitted(values: xr.DataArray) -> xr.DataArray:
     return values.where(~values["near_fitted"]) if near else values
 
 
-def _dense(placed: Placed, positions: np.ndarray, n_cells: int, fill: float) -> np.ndarray:
+def _dense(placed: BrainValues, positions: np.ndarray, n_cells: int, fill: float) -> np.ndarray:
     """A (map, cell) array in memory."""
     values = placed.values
     n_maps = values.size // values.shape[-1]
-    if (
-        needed := n_maps * (n_cells + 2 * values.shape[-1]) * max(values.dtype.itemsize, 4)
-    ) > client_budget():
+    needed = n_maps * (n_cells + 2 * values.shape[-1]) * max(values.dtype.itemsize, 4)
+    if needed > client_budget():
         raise TooLargeError(
             f"This image needs about {format_bytes(needed)} of memory, and {format_bytes(client_budget())} are "
             "allowed. Export a run at a time, or raise the Dask setting dhyper.client-memory."
         )
     rows = to_host(values.data.compute() if isinstance(values.data, da.Array) else values.data)
-    dtype: Any = np.float32 if rows.dtype.kind == "f" and rows.dtype.itemsize <= 4 else np.float64
+    dtype: DTypeLike = np.float32 if rows.dtype.kind == "f" and rows.dtype.itemsize <= 4 else np.float64
     whole = rows.dtype.kind != "f" and float(fill).is_integer()
     if whole and max(-int(rows.min()), int(rows.max()), abs(fill)) < 2**31:
         dtype = np.int32
@@ -124,81 +134,6 @@ def _map_names(values: xr.DataArray) -> list[str]:
     return [each if isinstance(each, str) else f"{dim} {each}" for each in values[dim].values.tolist()]
 
 
-def _nifti(placed: Placed, fill: float) -> Any:
-    grid = json.loads(placed.geometry)
-    shape, affine, code = grid["shape"], np.array(grid["affine"]), grid.get("_code") or _ALIGNED
-    positions = np.ravel_multi_index(np.unravel_index(placed.voxel_id, shape), shape, order="F")
-    data = _dense(placed, positions, int(np.prod(shape)), fill).reshape(-1, *shape[::-1]).T
-    kind = nib.Nifti1Image if max(data.shape) < 2**15 else nib.Nifti2Image
-    image = kind(data if placed.values.ndim > 1 else data[..., 0], affine)
-    image.header.set_sform(affine, code)
-    try:
-        image.header.set_qform(affine, code, strip_shears=False)
-    except HeaderDataError:
-        image.header.set_qform(None)  # it cannot hold a shear
-    t_r = _t_r(placed.values)
-    image.header.set_xyzt_units("mm", "sec" if t_r else None)
-    image.header["pixdim"][4] = t_r or 1
-    image.header["toffset"] = _first_time(placed.values, t_r)
-    return image
-
-
-def _cifti(placed: Placed, fill: float) -> Any:
-    models, ids = brain_models(placed.geometry)
-    parts = json.loads(placed.geometry)["structures"]
-    names = np.repeat([name for name, _ in models], [count for _, count in models])
-    part = np.searchsorted([each["offset"] for each in parts], ids, "right") - 1
-    vertex, voxel = ids - np.array([each["offset"] for each in parts])[part], np.full((ids.size, 3), -1)
-    box = parts[-1] if "shape" in parts[-1] else None
-    if box:
-        inside = part == len(parts) - 1
-        voxel[inside], vertex[inside] = np.column_stack(np.unravel_index(vertex[inside], box["shape"])), -1
-    brain = BrainModelAxis(
-        np.char.add("CIFTI_STRUCTURE_", names),
-        voxel,
-        vertex,
-        np.array(box["affine"]) if box else None,
-        tuple(box["shape"]) if box else None,
-        {each["name"]: each["size"] for each in parts if each is not box},
-    )
-    row_of = np.full(parts[-1]["offset"] + parts[-1]["size"], -1)
-    row_of[ids] = np.arange(ids.size)
-    if (row_of[placed.voxel_id] < 0).any():
-        raise InputError(
-            "Some of these voxels are not in this subject's CIFTI files. Give their own subject."
-        )
-    data, t_r = _dense(placed, row_of[placed.voxel_id], ids.size, fill), _t_r(placed.values)
-    maps = (
-        SeriesAxis(_first_time(placed.values, t_r), t_r, len(data), "second")
-        if t_r
-        else ScalarAxis(_map_names(placed.values))
-    )
-    image = nib.Cifti2Image(data, (maps, brain))
-    intent = "ConnDenseSeries" if t_r else "ConnDenseScalar"
-    image.nifti_header.set_intent(intent, name=intent)
-    return image
-
-
-def _gifti(placed: Placed, fill: float) -> tuple[Any, Any]:
-    grid = json.loads(placed.geometry)
-    data, t_r = _dense(placed, placed.voxel_id, grid["shape"][0], fill), _t_r(placed.values)
-    if data.dtype == np.float64:  # which GIFTI does not allow
-        with np.errstate(over="ignore"):
-            exact, data = data, data.astype(np.float32)
-        if lost := np.count_nonzero(~np.isclose(data, exact, rtol=1e-6, atol=0, equal_nan=True)):
-            warn(f"GIFTI holds float32, and {lost} values are too large or too small for it. Rescale them.")
-    intent = "NIFTI_INTENT_TIME_SERIES" if t_r else "NIFTI_INTENT_NONE"
-    notes = [{"Name": name} | ({"TimeStep": repr(t_r)} if t_r else {}) for name in _map_names(placed.values)]
-    pair = dict.fromkeys(HEMISPHERES)
-    for part in grid["structures"]:
-        rows = data[:, part["offset"] : part["offset"] + part["size"]]
-        pair[part["name"]] = nib.GiftiImage(
-            meta=GiftiMetaData(AnatomicalStructurePrimary=part["name"].title().replace("_", "")),
-            darrays=[GiftiDataArray(row, intent, meta=note) for row, note in zip(rows, notes, strict=True)],
-        )
-    return pair[HEMISPHERES[0]], pair[HEMISPHERES[1]]
-
-
 def image_format(geometry: str) -> str:
     grid = json.loads(geometry)
     if grid["kind"] == "columns":
@@ -206,7 +141,7 @@ def image_format(geometry: str) -> str:
     return "nifti" if grid["kind"] == "volume" else "cifti" if "_ids" in grid else "gifti"
 
 
-def place(values: Any, study: Any, subject: Any) -> Placed:
+def place(values: Values, study: VoxelSource, subject: Name | None) -> BrainValues:
     voxels = voxels_of(study, "study")
     values, subject = one_subject(labelled(values, voxels), None if subject is None else str(subject))
     known = [str(each) for each in np.atleast_1d(voxels["subject"].values)]
@@ -222,17 +157,17 @@ def place(values: Any, study: Any, subject: Any) -> Placed:
     if not all(same_grid(grid, brain["geometry"].item()) for brain in brains):
         raise InputError("The subjects are on different grids. Say whose brain to use with subject=.")
     if "voxel" not in values.dims:
-        return Placed(values, grid, *_by_region(values, brains, json.loads(grid)["shape"]))
+        return BrainValues(values, grid, *_by_region(values, brains, json.loads(grid)["shape"]))
     if "voxel_id" in values.coords:
         if "geometry" in values.coords and not same_grid(own := values["geometry"].item(), grid):
             raise InputError(f"The values are on {describe(own)}, and the study is on {describe(grid)}.")
         brains = [values]
     else:
         check_columns(values, brains[0])
-    return Placed(values, grid, *_by_voxel(brains))
+    return BrainValues(values, grid, *_by_voxel(brains))
 
 
-def labelled(values: Any, voxels: Any) -> xr.DataArray:
+def labelled(values: Values, voxels: StudyLike) -> xr.DataArray:
     if isinstance(values, xr.Dataset):
         if len(values.data_vars) != 1:
             raise InputError(f"Choose one variable to export, of {listing(values.data_vars)}.")
@@ -285,7 +220,7 @@ def one_subject(values: xr.DataArray, subject: str | None) -> tuple[xr.DataArray
     return values, subject
 
 
-def check_columns(values: xr.DataArray, brain: Any) -> None:
+def check_columns(values: xr.DataArray, brain: StudyLike) -> None:
     same = values.sizes["voxel"] == brain.sizes["voxel"]
     if same and "voxel_region" in values.coords:
         same = np.array_equal(fetch(values["voxel_region"].data), fetch(brain["voxel_region"].data))
@@ -298,12 +233,12 @@ def check_columns(values: xr.DataArray, brain: Any) -> None:
         )
 
 
-def _present_ids(brain: Any) -> np.ndarray:
+def _present_ids(brain: StudyLike) -> np.ndarray:
     ids = fetch(brain["voxel_id"].data)
     return np.where(fetch(brain["has_voxel"].data), ids, PADDING) if "has_voxel" in brain.coords else ids
 
 
-def _by_voxel(brains: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+def _by_voxel(brains: Sequence[StudyLike]) -> tuple[np.ndarray, np.ndarray]:
     ids = np.full(brains[0].sizes["voxel"], PADDING)
     for own in map(_present_ids, brains):
         if ((own != ids) & (own != PADDING) & (ids != PADDING)).any():
@@ -318,7 +253,9 @@ def _by_voxel(brains: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     return ids[column], column
 
 
-def _by_region(values: xr.DataArray, brains: list[Any], shape: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _by_region(
+    values: xr.DataArray, brains: Sequence[StudyLike], shape: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
     """Without a subject, a region covers the voxels that anyone has in it."""
     atlas = np.zeros(np.prod(shape), np.int32)
     for brain in brains:
@@ -334,7 +271,7 @@ def _by_region(values: xr.DataArray, brains: list[Any], shape: list[int]) -> tup
     return ids, column[ids]
 
 
-def _region_ids(values: xr.DataArray, brain: Any) -> pd.Index:
+def _region_ids(values: xr.DataArray, brain: StudyLike) -> pd.Index:
     if "region" not in values.coords:
         raise InputError("Values over region need a region coordinate, of ids or names.")
     known = np.unique(fetch(brain["voxel_region"].data)).tolist()

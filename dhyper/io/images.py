@@ -1,27 +1,31 @@
 """A study from image files."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from numbers import Real
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dhyper.errors import InputError, check_choice, listing, noting_warnings, warn
-from dhyper.io.confounds import wrong_length
+from dhyper.io.confounds import Confounds, wrong_length
 from dhyper.io.events import check_trial_types, read_events
 from dhyper.io.formats import check_map, open_scan
-from dhyper.io.formats.base import Scan
+from dhyper.io.formats.base import MapSource, RunFile, Scan
 from dhyper.io.formats.bids import Trees, data_set_of
 from dhyper.io.formats.gifti import is_pair
 from dhyper.io.formats.xcp_d import RestoredScan, check_none_cut, check_same_start, restored
-from dhyper.io.ingest import Entry, Person, ingest
-from dhyper.io.layout import Place, Timeline, check_distinct_files
+from dhyper.io.ingest import RunInput, SubjectInput, ingest
+from dhyper.io.layout import RunName, Timeline, check_no_repeated_file
 from dhyper.io.options import (
-    Described,
+    BidsRun,
+    ByRun,
+    BySubject,
+    Name,
     arrange,
     check_all_cleaned,
     check_lists,
@@ -31,29 +35,43 @@ from dhyper.io.options import (
     run_t_r,
     run_tables,
 )
-from dhyper.io.voxels import read_atlases, read_like
+from dhyper.io.tables import TableSource
+from dhyper.io.voxels import Atlas, RegionNames, VoxelSource, read_atlases, read_like
 from dhyper.store.geometry import describe, same_grid, structures
 from dhyper.store.location import StoreLike
 from dhyper.store.new_store import NewStore
+from dhyper.store.schema import Json
 
 T_R_TOLERANCE = 1e-3
 
 
+class _GivenRun(NamedTuple):
+    """One run's share of the arguments of `from_images`."""
+
+    position: int
+    name: str
+    t_r: float
+    file: RunFile | BidsRun  # or None, for a run that is left out
+    start: int
+    events: str | pd.DataFrame | None
+    confounds: Confounds | None
+
+
 @noting_warnings()
 def from_images(
-    images: Mapping[Any, Any],
+    images: Mapping[Name, ByRun[RunFile | BidsRun]],
     store: StoreLike,
     *,
-    mask: Any = None,
-    atlas: Any = None,
+    mask: BySubject[MapSource | Sequence[MapSource]] | None = None,
+    atlas: BySubject[MapSource] | None = None,
     atlas_map: str | int | None = None,
-    region_names: Any = None,
-    like: Any = None,
-    events: Any = None,
+    region_names: RegionNames | None = None,
+    like: "VoxelSource | None" = None,
+    events: BySubject[ByRun[TableSource]] | None = None,
     condition_column: str | bool | None = None,
-    confounds: Any = None,
-    start: Any = None,
-    t_r: Any = None,
+    confounds: BySubject[ByRun[TableSource | Confounds]] | None = None,
+    start: BySubject[ByRun[int]] | None = None,
+    t_r: ByRun[float] | None = None,
     standardize: bool = True,
     check_frames: bool = True,
     scratch: StoreLike | None = None,
@@ -118,32 +136,39 @@ def from_images(
     check_all_cleaned(confounds, subjects, names, files)
     given_t_r = run_t_r(t_r, names)
     trees = Trees()
-    entries = [_entries(trees, names, given_t_r, condition_column, *each) for each in by_subject]
-    placed = [
-        ((subject, names[entry.run]), entry)
-        for subject, own in zip(subjects, entries, strict=True)
-        for entry in own
+    runs = []
+    for subject, *options in by_subject:
+        given = map(_GivenRun, range(len(names)), names, given_t_r, *options)
+        runs.append(
+            tuple(_run_input(trees, subject, run, condition_column) for run in given if run.file is not None)
+        )
+        if not runs[-1]:
+            raise InputError(f"Subject {subject!r} has no run. Leave the subject out.")
+    named_runs = [
+        ((subject, run.name), run) for subject, own in zip(subjects, runs, strict=True) for run in own
     ]
     if check_frames:
-        check_distinct_files((place, path) for place, entry in placed for path in entry.scan.paths)
-    by_run = [[entry for own in entries for entry in own if entry.run == run] for run in range(len(names))]
+        check_no_repeated_file((place, path) for place, run in named_runs for path in run.scan.paths)
+    by_run = [
+        [run for own in runs for run in own if run.position == position] for position in range(len(names))
+    ]
     if empty := [name for name, own in zip(names, by_run, strict=True) if not own]:
         raise InputError(f"No subject has run {listing(empty)}. Leave it out.")
     for own in by_run:
-        check_none_cut([entry.scan for entry in own], trees)
+        check_none_cut([run.scan for run in own], trees)
         if start is None:
-            check_same_start([entry.scan for entry in own])
-    lengths = [max(entry.n_rows for entry in own) for own in by_run]
-    t_r = list(map(_common_t_r, by_run))
+            check_same_start([run.scan for run in own])
+    lengths = [max(run.n_rows for run in own) for own in by_run]
+    timeline = Timeline(subjects, names, lengths, list(map(_common_t_r, by_run)))
 
     masks = [_masks(each) for each in per_subject("mask", mask, subjects)]
-    atlases: list[Any] = [None] * len(subjects)
+    atlases: Sequence[Atlas | None] = [None] * len(subjects)
     regions: dict[int, str] = {}
     if atlas is not None:
         atlases, regions = read_atlases(per_subject("atlas", atlas, subjects), atlas_map, region_names)
-    grids = _grids(subjects, entries)
-    found = next((file for own in files for file in own if isinstance(file, Described)), Described(None))
-    _check_events(placed, unasked=found.events_unasked)
+    grids = _grids(subjects, runs)
+    found = next((file for own in files for file in own if isinstance(file, BidsRun)), BidsRun(""))
+    _check_events(named_runs, unasked=found.events_unasked)
     made_by = {
         **(found.request or {"function": "from_images"}),
         "standardize": standardize,
@@ -153,8 +178,8 @@ def from_images(
         "atlases": _paths(each.source for each in atlases if each),
     }
     return ingest(
-        list(map(Person, subjects, grids, entries, masks, atlases, _data_sets(trees, entries))),
-        Timeline(subjects, names, lengths, t_r),
+        list(map(SubjectInput, subjects, grids, runs, masks, atlases, _data_sets(trees, runs))),
+        timeline,
         new_store,
         like=None if like is None else read_like(like, subjects, grids),
         region_names=regions,
@@ -165,62 +190,44 @@ def from_images(
     )
 
 
-def _entries(
-    trees: Trees,
-    names: list[str],
-    t_r: list[float],
-    condition_column: str | bool | None,
-    subject: str,
-    files: list[Any],
-    starts: list[int],
-    events: list[Any],
-    confounds: list[Any],
-) -> tuple[Entry, ...]:
-    entries = []
-    for run, file in enumerate(files):
-        if file is None:
-            continue
-        described = file if isinstance(file, Described) else Described(file)
-        place, has_events = f"{names[run]!r} of subject {subject!r}", events[run] is not None
-        scan = _scan(trees, open_scan(described.file, f"Run {place}"), t_r[run], has_events=has_events)
-        if starts[run] >= scan.n_frames:
-            raise InputError(f"start skips {starts[run]} frames of {scan.source}, which has {scan.n_frames}.")
-        if np.isnan(scan.t_r) and (has_events or isinstance(file, Described)):
-            raise InputError(f"Nothing gives the repetition time of {scan.source}. Give t_r, in seconds.")
-        text = ""
-        if has_events:
-            end = scan.time_offset + scan.n_frames * scan.t_r
-            text, notes = read_events(events[run], f"The events table of run {place}", end, condition_column)
-            scan = replace(scan, notes=(*scan.notes, *notes))
-        censoring = described.censoring
-        if censoring and censoring.n_frames != scan.n_frames:
-            raise wrong_length(censoring.path, f"{censoring.n_frames} rows", scan)
-        censored = {
-            *(censoring.frames if censoring else ()),
-            *(scan.absent if isinstance(scan, RestoredScan) else ()),
-        }
-        entries.append(Entry(run, scan, starts[run], text, confounds[run], tuple(sorted(censored))))
-    if not entries:
-        raise InputError(f"Subject {subject!r} has no run. Leave the subject out.")
-    return tuple(entries)
+def _run_input(trees: Trees, subject: str, run: _GivenRun, condition_column: str | bool | None) -> RunInput:
+    """Read a run's header, its sidecar and its events."""
+    found = run.file if isinstance(run.file, BidsRun) else BidsRun(run.file)
+    place, has_events = f"{run.name!r} of subject {subject!r}", run.events is not None
+    scan = _scan(trees, open_scan(found.file, f"Run {place}"), run.t_r, has_events=has_events)
+    if run.start >= scan.n_frames:
+        raise InputError(f"start skips {run.start} frames of {scan.source}, which has {scan.n_frames}.")
+    if np.isnan(scan.t_r) and (has_events or isinstance(run.file, BidsRun)):
+        raise InputError(f"Nothing gives the repetition time of {scan.source}. Give t_r, in seconds.")
+    text = ""
+    if run.events is not None:
+        end = scan.time_offset + scan.n_frames * scan.t_r
+        text, notes = read_events(run.events, f"The events table of run {place}", end, condition_column)
+        scan = replace(scan, notes=(*scan.notes, *notes))
+    censored = set(scan.absent if isinstance(scan, RestoredScan) else ())
+    if found.censoring:
+        if found.censoring.n_frames != scan.n_frames:
+            raise wrong_length(found.censoring.path, f"{found.censoring.n_frames} rows", scan)
+        censored.update(found.censoring.frames)
+    return RunInput(run.position, run.name, scan, run.start, text, run.confounds, tuple(sorted(censored)))
 
 
 def _scan(trees: Trees, scan: Scan, t_r: float, *, has_events: bool) -> Scan:
     """The scan as the files beside it describe it, or else those beside the target of a link."""
-    sidecar: dict[str, Any] = {}
+    sidecar: Json = {}
     for file in reversed(dict.fromkeys(scan.paths)):  # the two hemispheres of a GIFTI run may share one
         sidecar |= next(filter(None, (tree.sidecar(path) for tree, path in trees.places(file))), {})
     scan = timed(scan, sidecar, t_r, has_events=has_events)
     return restored(scan, trees, sidecar, has_events=has_events)
 
 
-def _check_events(placed: list[tuple[Place, Entry]], *, unasked: bool) -> None:
+def _check_events(named_runs: list[tuple[RunName, RunInput]], *, unasked: bool) -> None:
     """Events that nobody asked for do not stop the ingest. Whatever models them refuses them in its turn."""
     try:
         check_trial_types(
             {
-                f"the events of run {run!r} of subject {subject!r}": entry.events
-                for (subject, run), entry in placed
+                f"the events of run {name!r} of subject {subject!r}": run.events
+                for (subject, name), run in named_runs
             }
         )
     except InputError as error:
@@ -229,17 +236,15 @@ def _check_events(placed: list[tuple[Place, Entry]], *, unasked: bool) -> None:
         warn(f"These events cannot be modelled as they are. {error}")
 
 
-def _data_sets(trees: Trees, entries: list[tuple[Entry, ...]]) -> list[str]:
+def _data_sets(trees: Trees, runs: list[tuple[RunInput, ...]]) -> list[str]:
     """Each subject's data set, if all its files that have one agree."""
     identity = cache(data_set_of)
-    found = [{identity(trees.locate(entry.scan.source)[0]) for entry in own} - {""} for own in entries]
+    found = [{identity(trees.locate(run.scan.source)[0]) for run in own} - {""} for own in runs]
     return [own.pop() if len(own) == 1 else "" for own in found]
 
 
-def _common_t_r(entries: Sequence[Entry]) -> float:
-    scans = sorted(
-        (entry.scan for entry in entries if not np.isnan(entry.scan.t_r)), key=lambda scan: scan.t_r
-    )
+def _common_t_r(runs: Sequence[RunInput]) -> float:
+    scans = sorted((run.scan for run in runs if not np.isnan(run.scan.t_r)), key=lambda scan: scan.t_r)
     if not scans:
         return np.nan
     if scans[-1].t_r > scans[0].t_r * (1 + T_R_TOLERANCE):
@@ -251,9 +256,9 @@ def _common_t_r(entries: Sequence[Entry]) -> float:
     return scans[len(scans) // 2].t_r
 
 
-def _grids(subjects: list[str], entries: list[tuple[Entry, ...]]) -> list[str]:
+def _grids(subjects: list[str], runs: list[tuple[RunInput, ...]]) -> list[str]:
     """Each subject's geometry. A volume that is the first subject's but for round-off becomes just that."""
-    for subject, (first, *others) in zip(subjects, entries, strict=True):
+    for subject, (first, *others) in zip(subjects, runs, strict=True):
         for other in others:
             if not same_grid(first.scan.geometry, other.scan.geometry):
                 raise InputError(
@@ -261,22 +266,22 @@ def _grids(subjects: list[str], entries: list[tuple[Entry, ...]]) -> list[str]:
                     f"{describe(first.scan.geometry)}, and {other.scan.source} on "
                     f"{describe(other.scan.geometry)}. Resample them to one."
                 )
-    grids = [own[0].scan.geometry for own in entries]
+    grids = [own[0].scan.geometry for own in runs]
     return [grids[0] if same_grid(grid, grids[0]) and not structures(grid) else grid for grid in grids]
 
 
-def _masks(mask: Any) -> tuple[Any, ...]:
+def _masks(mask: object) -> tuple[MapSource, ...]:
     masks = mask if isinstance(mask, list | tuple) and not is_pair(mask) else [mask]
     return tuple(check_map(each, "mask") for each in masks if each is not None)
 
 
-def _paths(sources: Any) -> list[str]:
+def _paths(sources: Iterable[MapSource]) -> list[str]:
     """The first few, since xarray copies this note into whatever is saved."""
     files = (file for source in sources for file in (source if is_pair(source) else [source]))
     return list(dict.fromkeys(file for file in files if isinstance(file, str)))[:8]
 
 
-def timed(scan: Scan, sidecar: Mapping[str, Any], given_t_r: float, *, has_events: bool) -> Scan:
+def timed(scan: Scan, sidecar: Json, given_t_r: float, *, has_events: bool) -> Scan:
     """The scan with its true `t_r` and `time_offset`. `given_t_r` is the user's, or NaN."""
     t_r, offset, notes = given_t_r, scan.time_offset, scan.notes
     if np.isnan(t_r):

@@ -3,23 +3,24 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from nibabel.cifti2 import CIFTI_BRAIN_STRUCTURES
+from numpy.typing import ArrayLike
 
 from dhyper.core.frames import KEEP_FRAMES
 from dhyper.core.quality import NO_ROW_ID
 from dhyper.core.survey import scan_id
 from dhyper.errors import InputError
 from dhyper.io.formats.base import find_rows
-from dhyper.store.geometry import HEMISPHERES, brain_models, structures
+from dhyper.store.geometry import HEMISPHERES, brain_models, space_id, structures
 from dhyper.store.schema import NO_SCAN, PADDING, WHOLE_SCAN
 
 _NAMES = {name.removeprefix("CIFTI_STRUCTURE_") for name in CIFTI_BRAIN_STRUCTURES.value_set("ciftiname")}
 STRUCTURES = np.array(["", *HEMISPHERES, *sorted(_NAMES - {*HEMISPHERES})], object)
 
-Place = tuple[str, str]  # a subject's id and a run's name
+RunName = tuple[str, str]  # a subject's id and a run's name
 
 _LEAST_ROWS = 3
 
@@ -34,7 +35,7 @@ class Timeline:
         edges = [0, *np.cumsum(lengths).tolist()]
         self.runs = tuple(map(slice, edges[:-1], edges[1:]))
         self.n_times = edges[-1]
-        scan = np.array(run_numbers(names))
+        scan = np.array(_run_numbers(names))
         shape = (len(subjects), self.n_times)
         self.coordinates: dict[str, np.ndarray] = {
             "subject": np.array(subjects, object),
@@ -78,7 +79,7 @@ class Timeline:
         self.coordinates["source"][subject, run] = source
 
 
-def run_numbers(names: Sequence[str]) -> list[int]:
+def _run_numbers(names: Sequence[str]) -> list[int]:
     """Runs that are named by distinct numbers from 1 keep them. Others are counted in order."""
     numbers = [int(name) if name.isdecimal() and len(name) < 10 else 0 for name in names]
     is_numbered = min(numbers) > 0 and len(set(numbers)) == len(numbers)
@@ -111,20 +112,26 @@ class Layout(NamedTuple):
         return voxel_id
 
     def coordinates(self, names: Mapping[int, str]) -> dict[str, np.ndarray]:
-        """`voxel_region` and the region table. A region without a name is called by its id."""
-        regions = sorted(set(self.regions) - {0})
-        return {
-            "voxel_region": np.repeat(self.regions, self.widths),
-            "region": np.array(regions, np.int32),
-            "region_name": np.array([names.get(region, str(region)) for region in regions], object),
-        }
+        return region_coordinates(np.repeat(self.regions, self.widths), names)
+
+
+def region_coordinates(voxel_region: np.ndarray, names: Mapping[int, str]) -> dict[str, np.ndarray]:
+    """`voxel_region` and the table of the regions in it. A region without a name is called by its id."""
+    regions = np.setdiff1d(voxel_region, [0]).astype(np.int32)
+    region_name = np.array([names.get(region, str(region)) for region in regions.tolist()], object)
+    return {"voxel_region": voxel_region, "region": regions, "region_name": region_name}
+
+
+def grid_coordinates(geometries: Sequence[str]) -> dict[str, list[str]]:
+    """`geometry` and `space_id`, from each subject's grid."""
+    return {"geometry": list(geometries), "space_id": list(map(space_id, geometries))}
 
 
 def count_regions(region: np.ndarray) -> dict[int, int]:
     return dict(zip(*(part.tolist() for part in np.unique(region, return_counts=True)), strict=True))
 
 
-def region_ids(values: Any, what: str) -> np.ndarray:
+def region_ids(values: ArrayLike, what: str) -> np.ndarray:
     """Region ids as integers. NaN is outside the atlas, and floats must be whole but for round-off."""
     values = np.asarray(values)
     if values.dtype.kind == "f":
@@ -164,15 +171,15 @@ def placed_coordinates(layout: Layout, names: Mapping[int, str]) -> dict[str, np
     return coordinates | ({"structure": np.repeat(STRUCTURES[codes], layout.widths)} if codes.any() else {})
 
 
-def check_distinct_files(files: Iterable[tuple[Place, str]]) -> None:
+def check_no_repeated_file(files: Iterable[tuple[RunName, str]]) -> None:
     """Refuse one file in two places, whether by the same path or through a link. Nothing is read."""
-    seen: dict[str, Place] = {}
+    seen: dict[str, RunName] = {}
     for place, path in files:
         if (first := seen.setdefault(real := os.path.realpath(path), place)) != place:
             raise _repeated(first, place, f"both are the file {real}")
 
 
-def check_distinct_scans(coordinates: Mapping[str, Any]) -> None:
+def check_no_repeated_run(coordinates: Mapping[str, np.ndarray]) -> None:
     """Refuse two runs that share most of the shorter one's rows, as a copy does even if it is trimmed.
 
     `coordinates` holds a study's `subject`, `run_name`, `row_id` and `has_time`.
@@ -196,7 +203,7 @@ def check_distinct_scans(coordinates: Mapping[str, Any]) -> None:
             raise _repeated(places[first], places[second], f"{n} frames are identical")
 
 
-def _repeated(first: Place, second: Place, evidence: str) -> InputError:
+def _repeated(first: RunName, second: RunName, evidence: str) -> InputError:
     harm = "A run would predict its copy" if first[0] == second[0] else "One person would match themselves"
     return InputError(
         f"Run {second[1]!r} of subject {second[0]!r} holds the same data as run {first[1]!r} of subject "

@@ -1,10 +1,9 @@
 """Each region's mean time course."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 from dask import delayed
+from dask.delayed import Delayed
 
 from dhyper.core.arrays import like, spread, to_host
 from dhyper.core.subjects import BlockReader, as_subjects
@@ -32,7 +31,7 @@ def region_means(study: xr.Dataset | xr.DataArray) -> xr.DataArray:
     blocks = np.empty((len(subjects.ids), 1, 1), object)
     places = share(np.where(of_voxel == 0, -1, np.searchsorted(regions, of_voxel)).astype(np.int32))
     for index, source in enumerate(subjects.data):
-        total: Any = np.ones((1, regions.size))
+        total: np.ndarray | Delayed = np.ones((1, regions.size))
         if subjects.has_time[index].any():
             pieces = [source.columns(span) for span in source.spans(_SPAN_VOXELS)]
             readers = [subjects.reader(index, piece) for piece in pieces if of_voxel[piece].any()]

@@ -2,25 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from dhyper.errors import InputError, check_count, listing
-from dhyper.io.confounds import Censoring, Columns
-from dhyper.io.formats.base import LONGEST_T_R, existing_file, is_path
+from dhyper.io.confounds import Censoring, ConfoundColumns
+from dhyper.io.formats.base import LONGEST_T_R, RunFile, existing_file, is_path
 from dhyper.io.formats.gifti import is_pair
 
 _SHORTEST_T_R = 0.01
 _USUAL_T_R = (0.1, 20.0)  # from the fastest whole-brain sequences to sparse sampling
 
 
-def is_several(value: Any) -> bool:
+T = TypeVar("T")
+Name = Any  # of a subject or a run: text or a number, which is compared as text
+BySubject: TypeAlias = T | Mapping[Name, T]  # one for all subjects, or one for each
+ByRun: TypeAlias = T | Sequence[T | None] | Mapping[Name, T | None]  # as above; None is a gap
+
+
+def is_several(value: object) -> bool:
     return isinstance(value, Mapping | list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def by_text(what: str, values: Mapping[Any, Any], known: Sequence[str], kind: str) -> dict[str, Any]:
+def by_text(what: str, values: Mapping[Name, T], known: Sequence[str], kind: str) -> dict[str, T]:
     """Key a mapping by text, and refuse a key that is not `known`."""
     keyed = {str(key): value for key, value in values.items()}
     if len(keyed) < len(values):
@@ -30,7 +36,7 @@ def by_text(what: str, values: Mapping[Any, Any], known: Sequence[str], kind: st
     return keyed
 
 
-def per_subject(what: str, value: Any, subjects: Sequence[str]) -> list[Any]:
+def per_subject(what: str, value: object, subjects: Sequence[str]) -> list[Any]:
     """An option that is one value for all, or {subject: value} for every subject."""
     if not isinstance(value, Mapping):
         return [value] * len(subjects)
@@ -52,7 +58,7 @@ def per_run(what: str, values: Any, names: Sequence[str]) -> list[Any]:
     return list(values)
 
 
-def check_t_r(value: Any, where: str = "t_r") -> float:
+def check_t_r(value: object, where: str = "t_r") -> float:
     """A repetition time in seconds."""
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise InputError(f"{where} must be a number of seconds above 0, not {value!r}.")
@@ -63,7 +69,7 @@ def check_t_r(value: Any, where: str = "t_r") -> float:
     return float(value)
 
 
-def check_stated_t_r(value: Any, where: str) -> float:
+def check_stated_t_r(value: object, where: str) -> float:
     """A repetition time that a file states. Files often have the unit wrong, so an unusual one is asked for."""
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise InputError(f"{where} is {value!r}, and no number of seconds above 0. Correct it, or give t_r.")
@@ -72,22 +78,22 @@ def check_stated_t_r(value: Any, where: str) -> float:
     return float(value)
 
 
-def run_t_r(t_r: Any, names: Sequence[str]) -> list[float]:
+def run_t_r(t_r: ByRun[float] | None, names: Sequence[str]) -> list[float]:
     """The `t_r` option for each run: one number, a list, or {run name: number}. NaN where it is not given."""
     values = per_run("t_r", t_r, names) if is_several(t_r) else [t_r] * len(names)
     return [np.nan if value is None else check_t_r(value) for value in values]
 
 
-class Described(NamedTuple):
+class BidsRun(NamedTuple):
     """A run's file, as `from_bids` found it."""
 
-    file: Any
+    file: RunFile
     censoring: Censoring | None = None
-    request: Mapping[str, Any] | None = None  # the options that chose and cleaned it, for `made_by`
+    request: Mapping[str, object] | None = None  # the options that chose and cleaned it, for `made_by`
     events_unasked: bool = False  # whether its events were only found beside it, and may never be modelled
 
 
-def arrange(given: Any, what: str) -> tuple[list[str], list[str], list[list[Any]]]:
+def arrange(given: object, what: str) -> tuple[list[str], list[str], list[list[Any]]]:
     """The subjects, the run names, and each subject's item for each run."""
     if not isinstance(given, Mapping) or not given:
         raise InputError(f"{what} must be {{subject: [one per run]}} or {{subject: {{run name: one}}}}.")
@@ -109,7 +115,7 @@ def arrange(given: Any, what: str) -> tuple[list[str], list[str], list[list[Any]
     return list(runs), names, items
 
 
-def check_lists(given: Mapping[Any, Any], names: list[str], **options: Any) -> None:
+def check_lists(given: Mapping[Name, object], names: list[str], **options: object) -> None:
     """Where a subject's runs are named in another order than the study's, a list could follow either."""
     for subject, runs in given.items():
         places = [names.index(str(name)) for name in runs] if isinstance(runs, Mapping) else []
@@ -123,8 +129,8 @@ def check_lists(given: Mapping[Any, Any], names: list[str], **options: Any) -> N
                 )
 
 
-def _is_one(value: Any) -> bool:
-    return isinstance(value, Described | Columns | np.ndarray) or is_pair(value)
+def _is_one(value: object) -> bool:
+    return isinstance(value, BidsRun | ConfoundColumns | np.ndarray) or is_pair(value)
 
 
 def run_starts(start: Any, subjects: list[str], names: list[str]) -> list[list[int]]:
@@ -139,11 +145,11 @@ def run_starts(start: Any, subjects: list[str], names: list[str]) -> list[list[i
     return starts
 
 
-def run_tables(what: str, tables: Any, subjects: list[str], names: list[str]) -> list[list[Any]]:
-    def checked(table: Any) -> Any:
+def run_tables(what: str, tables: object, subjects: list[str], names: list[str]) -> list[list[Any]]:
+    def checked(table: object) -> object:
         if is_path(table):
             return existing_file(table)
-        numeric = what == "confounds" and isinstance(table, Columns | np.ndarray | pd.Series)
+        numeric = what == "confounds" and isinstance(table, ConfoundColumns | np.ndarray | pd.Series)
         if not (table is None or numeric or isinstance(table, pd.DataFrame)) or getattr(table, "ndim", 1) > 2:
             raise InputError(f"{what} needs a file or a data frame for each run, not {type(table).__name__}.")
         return table
@@ -157,7 +163,9 @@ def run_tables(what: str, tables: Any, subjects: list[str], names: list[str]) ->
     return arranged
 
 
-def check_all_cleaned(confounds: Any, subjects: list[str], names: list[str], files: list[list[Any]]) -> None:
+def check_all_cleaned(
+    confounds: object, subjects: list[str], names: list[str], files: list[list[object]]
+) -> None:
     for subject, own, runs in zip(
         subjects, per_subject("confounds", confounds, subjects), files, strict=True
     ):

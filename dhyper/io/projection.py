@@ -1,6 +1,7 @@
 """One subject's series or maps, as a fitted model sees them in another's brain."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -8,11 +9,16 @@ import xarray as xr
 from dhyper.core.blocks import fetch
 from dhyper.core.subjects import with_subject_axis
 from dhyper.errors import InputError, listing
-from dhyper.io.export import check_columns, image_format, labelled, one_subject
+from dhyper.io.export import Values, check_columns, image_format, labelled, one_subject
 from dhyper.io.formats import check_map, is_map, open_map
+from dhyper.io.formats.base import MapSource
 from dhyper.io.layout import Timeline
-from dhyper.io.voxels import check_kind, voxels_of
+from dhyper.io.options import Name
+from dhyper.io.voxels import StudyLike, check_kind, voxels_of
 from dhyper.store.schema import FIELDS, PADDING
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 _SIZE = 2.0**24  # to which maps are scaled, so that a baseline in the model costs them no precision
 _OF_BRAIN = ("geometry", "space_id", "voxel_id", "has_voxel", "voxel_region")
@@ -24,11 +30,11 @@ class _Grid(NamedTuple):
 
 
 def project(
-    values: Any,
-    model: Any,
+    values: Values | MapSource,
+    model: "BaseEstimator",
     *,
-    into: Any,
-    subject: Any = None,
+    into: Name,
+    subject: Name | None = None,
     min_coverage: float = 0.9,
     check_scale: bool = True,
     check_people: bool = True,
@@ -52,8 +58,9 @@ def project(
     if isinstance(values, xr.Dataset) and "bold" in values:
         values = values["bold"]
     subject, into = None if subject is None else str(subject), str(into)
+    array = None
     if not is_map(values):
-        values, subject = one_subject(labelled(values, brains), subject)
+        array, subject = one_subject(labelled(values, brains), subject)
     if subject is None:
         raise InputError("Say whose values these are with subject=.")
     if unknown := [each for each in dict.fromkeys([subject, into]) if each not in model.subjects_]:
@@ -64,16 +71,16 @@ def project(
         return model.inverse_transform(shared.assign_coords(subject=[into])).isel(subject=0)
 
     brain = brains.sel(subject=subject)
-    if is_map(values):
-        values = xr.DataArray(_sampled(values, brain, subject), dims="voxel")
-    if "voxel" not in values.dims:
+    if array is None:
+        array = xr.DataArray(_sampled(values, brain, subject), dims="voxel")
+    if "voxel" not in array.dims:
         raise InputError("Only values over voxels can be projected. Give those over regions to to_image.")
-    if "time" in values.dims and "has_time" in values.coords:
-        return carry(values, check_scale=check_scale, check_people=check_people)
-    return _maps(values, brain, subject, carry)
+    if "time" in array.dims and "has_time" in array.coords:
+        return carry(array, check_scale=check_scale, check_people=check_people)
+    return _maps(array, brain, subject, carry)
 
 
-def _sampled(source: Any, brain: Any, subject: str) -> np.ndarray:
+def _sampled(source: object, brain: StudyLike, subject: str) -> np.ndarray:
     """An image's values at the subject's voxels, and NaN where it does not reach."""
     image = open_map(check_map(source, "map"), "map")
     grid = _Grid(f"subject {subject!r}", brain["geometry"].item())
@@ -87,7 +94,9 @@ def _sampled(source: Any, brain: Any, subject: str) -> np.ndarray:
     return values
 
 
-def _maps(values: xr.DataArray, brain: Any, subject: str, carry: Any) -> xr.DataArray:
+def _maps(
+    values: xr.DataArray, brain: StudyLike, subject: str, carry: Callable[..., xr.DataArray]
+) -> xr.DataArray:
     if "voxel_id" not in values.coords:
         check_columns(values, brain)
     elif all(name in values.coords for name in _OF_BRAIN):

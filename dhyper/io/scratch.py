@@ -4,9 +4,9 @@ A scratch file holds batches of frames, each cut into one float32 tile per chunk
 second stage reads a chunk with one seek per batch. Each tile has a checksum, since scratch may outlive a crash.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -15,8 +15,9 @@ from dhyper.core.frames import LEAST_SAMPLED, evenly, frame_faults
 from dhyper.core.quality import Moments, moments, row_ids
 from dhyper.core.survey import stray_error
 from dhyper.errors import StoreError
-from dhyper.io import checkpoints
 from dhyper.io.formats.base import Scan
+from dhyper.io.writer import Subject
+from dhyper.store.checkpoints import read_arrays, write_arrays
 from dhyper.store.location import Location
 from dhyper.store.schema import PADDING
 
@@ -24,83 +25,105 @@ BATCH_BYTES = 32 * 2**20
 _CHECKSUM_BYTES = 8
 
 
-class Spool(NamedTuple):
+class ScratchFile(NamedTuple):
     """One run's scratch file."""
 
-    file: Location
+    path: Location
+    first_row: int  # of the run, in the study
     n_rows: int
     n_voxels: int
     tile_width: int
     batch_rows: int
 
     @classmethod
-    def plan(cls, file: Location, n_rows: int, n_voxels: int, tile_width: int) -> "Spool":
-        return cls(file, n_rows, n_voxels, tile_width, min(max(BATCH_BYTES // (4 * n_voxels), 1), n_rows))
+    def plan(
+        cls, path: Location, first_row: int, n_rows: int, n_voxels: int, tile_width: int
+    ) -> "ScratchFile":
+        return cls(
+            path, first_row, n_rows, n_voxels, tile_width, min(max(BATCH_BYTES // (4 * n_voxels), 1), n_rows)
+        )
 
     def read(self, columns: slice, into: np.ndarray) -> None:
         """Fill the first rows of `into` with one chunk's columns."""
         n_tiles = -(-self.n_voxels // self.tile_width)
-        with open_scratch(self.file) as file:
+        try:
+            file = self.path.open_parts()
+        except FileNotFoundError:
+            raise StoreError(
+                f"{self.path} is gone, or this worker cannot see it. Set scratch to a folder that all workers share."
+            ) from None
+        with file:
             for number, first in enumerate(range(0, self.n_rows, self.batch_rows)):
                 tile = into[first : min(first + self.batch_rows, self.n_rows)]
                 checksums = _CHECKSUM_BYTES * (number * n_tiles + columns.start // self.tile_width)
                 file.seek(4 * (first * self.n_voxels + len(tile) * columns.start) + checksums)
                 raw = tile.reshape(-1).view(np.uint8).data
                 if file.readinto(raw) != len(raw) or file.read(_CHECKSUM_BYTES) != xxhash.xxh3_64_digest(raw):
-                    raise StoreError(f"The scratch file {self.file} is damaged. Run the ingest again.")
+                    raise StoreError(f"The scratch file {self.path} is damaged. Run the ingest again.")
 
     @property
-    def found(self) -> Location:
-        """The file that says what the run holds, which is written last."""
-        return Location(f"{self.file}.npz")
+    def summary(self) -> Location:
+        """The checkpoint with the run's ScanSummary, which is written last."""
+        return Location(f"{self.path}.npz")
 
 
-class Found(NamedTuple):
+class ScanSummary(NamedTuple):
     """What a run holds. `row_id` covers all its frames, and the rest those that are kept."""
 
     row_id: np.ndarray
     has_time: np.ndarray
     faults: np.ndarray  # as `frame_faults` gives them
-    moments: Moments
+    n: np.ndarray  # (voxel,), as are the two below; together they are the run's Moments
+    mean: np.ndarray
+    std: np.ndarray
 
 
-def open_scratch(file: Location) -> Any:
+def finished(checkpoint: Location, names: Iterable[str]) -> dict[str, np.ndarray] | None:
+    """The arrays of a checkpoint, or None if it is not there whole, so that its step must be done again."""
     try:
-        return file.open_parts()
-    except FileNotFoundError:
-        raise StoreError(
-            f"{file} is gone, or this worker cannot see it. Set scratch to a folder that all workers share."
-        ) from None
+        return read_arrays(checkpoint, names)
+    except StoreError:
+        return None
 
 
-def spool_scan(
+def read_columns(files: Sequence[ScratchFile], subject: Subject, parts: list[slice]) -> Iterator[np.ndarray]:
+    """A `writer.Reader` of a subject's scratch files. Rows that no file holds are left for the writer to blank."""
+    for columns in parts:
+        values = np.empty((len(subject.has_time), columns.stop - columns.start), np.float32)
+        for file in files:
+            file.read(columns, values[file.first_row :])
+        yield values
+
+
+def copy_scan(
     subject: str,
     scan: Scan,
     start: int,
     censored: tuple[int, ...],
-    voxel_id: np.ndarray,
-    spool: Spool,
+    load_voxel_id: Callable[[], np.ndarray],
+    target: ScratchFile,
     check_frames: bool,
-) -> Found:
+) -> ScanSummary:
     """Copy a scan's voxels to scratch, from frame `start` on, unless that is done.
 
     With `check_frames`, faulty frames are absent. A stray NaN is refused.
     """
-    if (saved := checkpoints.load(spool.found)) and spool.file.exists():
-        return Found(saved[0], saved[1], saved[2], Moments(*saved[3:]))
-    copy = partial(_copy, subject, scan, start, voxel_id, spool)
+    if (saved := finished(target.summary, ScanSummary._fields)) and target.path.exists():
+        return ScanSummary(**saved)
+    voxel_id = load_voxel_id()
+    copy = partial(_copy, subject, scan, start, voxel_id, target)
     real = np.flatnonzero(voxel_id != PADDING)
-    found = copy(frozenset(censored), sampled := real[evenly(real.size)])
-    varying = np.flatnonzero(found.moments.std)
+    summary = copy(frozenset(censored), sampled := real[evenly(real.size)])
+    varying = np.flatnonzero(summary.std)
     if not check_frames:
-        found = found._replace(faults=np.zeros_like(found.faults))
+        summary = summary._replace(faults=np.zeros_like(summary.faults))
     elif np.isin(sampled, varying).sum() < min(LEAST_SAMPLED, varying.size):  # the mask is mostly background
-        found = copy(frozenset(censored), sampled := varying[evenly(varying.size)])
-    if found.faults.any():  # which have spoiled the moments
-        faulty = (start + np.flatnonzero(found.faults)).tolist()
-        found = copy(frozenset([*censored, *faulty]), sampled)._replace(faults=found.faults)
-    checkpoints.save(spool.found, [found.row_id, found.has_time, found.faults, *found.moments])
-    return found
+        summary = copy(frozenset(censored), sampled := varying[evenly(varying.size)])
+    if summary.faults.any():  # which have spoiled the moments
+        faulty = (start + np.flatnonzero(summary.faults)).tolist()
+        summary = copy(frozenset([*censored, *faulty]), sampled)._replace(faults=summary.faults)
+    write_arrays(target.summary, summary._asdict())
+    return summary
 
 
 def _copy(
@@ -108,18 +131,18 @@ def _copy(
     scan: Scan,
     start: int,
     voxel_id: np.ndarray,
-    spool: Spool,
+    target: ScratchFile,
     censored: frozenset[int],
     sampled: np.ndarray,
-) -> Found:
+) -> ScanSummary:
     """One pass over the file. Frames are judged by the `sampled` columns."""
-    sample = np.empty((spool.n_rows, len(sampled)), np.float32)
+    sample = np.empty((target.n_rows, len(sampled)), np.float32)
     real = voxel_id != PADDING
     voxel_id = np.where(real, voxel_id, voxel_id[real.argmax()])  # a copy of a real voxel is as good as it
-    row_id, has_time = np.empty(scan.n_frames, np.int64), np.ones(spool.n_rows, bool)
+    row_id, has_time = np.empty(scan.n_frames, np.int64), np.ones(target.n_rows, bool)
     total = Moments(*np.zeros((3, len(voxel_id))))
-    with spool.file.replacing() as file:
-        for first, batch in _batches(scan, start, scan.positions(voxel_id), spool.batch_rows, row_id):
+    with target.path.replacing() as file:
+        for first, batch in _batches(scan, start, scan.positions(voxel_id), target.batch_rows, row_id):
             batch[[row for row in range(len(batch)) if start + first + row in censored]] = np.nan
             part = moments(batch)
             rows = slice(first, first + len(batch))
@@ -131,12 +154,12 @@ def _copy(
                     voxel = scan.describe_voxel(voxel_id[column])
                     raise stray_error(subject, voxel, f"{start + row} of {scan.source}", value)
             total = _merge(total, part)
-            for column in range(0, spool.n_voxels, spool.tile_width):
-                tile = np.ascontiguousarray(batch[:, column : column + spool.tile_width])
+            for column in range(0, target.n_voxels, target.tile_width):
+                tile = np.ascontiguousarray(batch[:, column : column + target.tile_width])
                 file.write(raw := tile.reshape(-1).view(np.uint8).data)
                 file.write(xxhash.xxh3_64_digest(raw))
     total = Moments(*(np.where(real, each, 0).astype(np.float32) for each in total))
-    return Found(row_id, has_time, frame_faults(sample), total)
+    return ScanSummary(row_id, has_time, frame_faults(sample), *total)
 
 
 def _batches(

@@ -1,5 +1,6 @@
 """A study with a planted shared signal."""
 
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -7,13 +8,15 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 from dask import delayed
+from dask.delayed import Delayed
 
 from dhyper.core.quality import digest
-from dhyper.core.tasks import compute, lazy_array
+from dhyper.core.tasks import compute
 from dhyper.errors import InputError, check_count, check_positive
 from dhyper.io import writer
-from dhyper.io.layout import Layout, Timeline
+from dhyper.io.layout import Layout, Timeline, grid_coordinates
 from dhyper.store import geometry
+from dhyper.store.array import StoredArray
 from dhyper.store.location import StoreLike
 from dhyper.store.new_store import NewStore, check_space
 from dhyper.store.study import block_width, declare_study, finish_study, unstored_study
@@ -22,7 +25,7 @@ _T_R = 2.0
 _SIGNAL, _BLOCK, _ROWS = range(3)  # independent random streams
 
 
-class _Plant(NamedTuple):
+class _Parameters(NamedTuple):
     """All that a subject's values depend on."""
 
     n_times: int
@@ -64,53 +67,53 @@ def simulate(
     check_positive("noise", noise, 0, 0.0)
     if n_components > min(n_times, n_voxels):
         raise InputError(f"n_components is {n_components}, and can be at most n_times and n_voxels.")
-    plant = _Plant(int(n_times), int(n_voxels), int(n_components), float(noise), int(seed))
-    sizes = (int(n_subjects), plant.n_times, plant.n_voxels, int(n_runs))
-    timeline = _timeline(plant, n_subjects, n_runs)
-    grid = geometry.columns(n_voxels)
-    spaces = {"geometry": [grid] * n_subjects, "space_id": [geometry.space_id(grid)] * n_subjects}
-    coordinates = timeline.coordinates | Layout((0,), (n_voxels,)).coordinates({}) | spaces
-    made_by = {"function": "simulate", "n_subjects": sizes[0], "n_runs": sizes[3], **plant._asdict()}
+    parameters = _Parameters(int(n_times), int(n_voxels), int(n_components), float(noise), int(seed))
+    sizes = (int(n_subjects), parameters.n_times, parameters.n_voxels, int(n_runs))
+    timeline = _timeline(parameters, n_subjects, n_runs)
+    grids = grid_coordinates([geometry.columns(n_voxels)] * n_subjects)
+    coordinates = timeline.coordinates | Layout((0,), (n_voxels,)).coordinates({}) | grids
+    made_by = {"function": "simulate", "n_subjects": sizes[0], "n_runs": sizes[3], **parameters._asdict()}
     if store is None:
-        return unstored_study(coordinates | _lazy_fields(plant, sizes[0], sizes[3]), made_by)
+        return unstored_study(coordinates | _lazy_fields(parameters, sizes[0], sizes[3]), made_by)
 
     new_store = NewStore(store, "study", overwrite=overwrite)
     check_space(new_store.location, writer.study_bytes(*sizes), "Use a larger disk.")
     writer.check_writer_memory(n_times, n_voxels)
     with new_store:
         stored = declare_study(new_store, *sizes)
-        results = []
-        for index, name in enumerate(timeline.subjects):
-            subject = delayed(_subject)(plant, name, timeline.runs)
-            read = partial(_reader, plant, index)
-            results.append(writer.add_subject(stored, index, subject, read, standardize=False))
-        compute(results, "Simulating")
+        compute(
+            [_add_subject(stored, parameters, timeline, index) for index in range(n_subjects)], "Simulating"
+        )
         return finish_study(new_store, coordinates, made_by)
 
 
-def _timeline(plant: _Plant, n_subjects: int, n_runs: int) -> Timeline:
+def _timeline(parameters: _Parameters, n_subjects: int, n_runs: int) -> Timeline:
     subjects = [f"{number:02d}" for number in range(1, n_subjects + 1)]
-    lengths = [len(part) for part in np.array_split(np.arange(plant.n_times), n_runs)]
+    lengths = [len(part) for part in np.array_split(np.arange(parameters.n_times), n_runs)]
     timeline = Timeline(subjects, [str(run + 1) for run in range(n_runs)], lengths, [_T_R] * n_runs)
     for subject in range(n_subjects):
         # The parameters fix the values, so they identify a row without its being generated.
-        random = plant.random(_ROWS, subject, digest(np.array(plant[:4], "<f8")))
-        ids = random.integers(1, 2**63, plant.n_times)
+        random = parameters.random(_ROWS, subject, digest(np.array(parameters[:4], "<f8")))
+        ids = random.integers(1, 2**63, parameters.n_times)
         for run, rows in enumerate(timeline.runs):
             timeline.add(subject, run, ids[rows], np.ones(lengths[run], bool))
     return timeline
 
 
-def _block(plant: _Plant, subject: int, columns: slice) -> np.ndarray:
-    n_times, n_voxels, n_components = plant.n_times, columns.stop - columns.start, plant.n_components
-    random = plant.random(_BLOCK, subject, columns.start)
+def _block(parameters: _Parameters, subject: int, columns: slice) -> np.ndarray:
+    n_times, n_voxels, n_components = (
+        parameters.n_times,
+        columns.stop - columns.start,
+        parameters.n_components,
+    )
+    random = parameters.random(_BLOCK, subject, columns.start)
     values = random.standard_normal((n_times, n_voxels), np.float32)
     if n_components:
-        total = float(np.hypot(1, plant.noise))
+        total = float(np.hypot(1, parameters.noise))
         weights = random.standard_normal((n_components, n_voxels))
         weights /= total * np.linalg.norm(weights, axis=0)
-        signal = plant.random(_SIGNAL).standard_normal((n_times, n_components))
-        values *= plant.noise / total
+        signal = parameters.random(_SIGNAL).standard_normal((n_times, n_components))
+        values *= parameters.noise / total
         # On this grid the product is exact in float64, so its bits do not depend on BLAS or its threads.
         signal, weights = (np.rint(factor * 2**20) / 2**20 for factor in (signal, weights))
         for start in range(0, n_times, 128):
@@ -118,31 +121,40 @@ def _block(plant: _Plant, subject: int, columns: slice) -> np.ndarray:
     return values
 
 
-def _subject(plant: _Plant, name: str, runs: tuple[slice, ...]) -> writer.Subject:
-    masks = np.ones(plant.n_times, bool), np.ones(plant.n_voxels, bool)
-    return writer.Subject(name, tuple(map(writer.Run, runs)), *masks, np.arange(plant.n_voxels))
+def _subject(parameters: _Parameters, name: str, runs: tuple[slice, ...]) -> writer.Subject:
+    masks = np.ones(parameters.n_times, bool), np.ones(parameters.n_voxels, bool)
+    return writer.Subject(name, tuple(map(writer.Run, runs)), *masks, np.arange(parameters.n_voxels))
 
 
-def _reader(plant: _Plant, subject: int, _: slice) -> object:
-    return delayed(partial)(_block, plant, subject)
+def _read(parameters: _Parameters, index: int, _: writer.Subject, parts: list[slice]) -> Iterator[np.ndarray]:
+    return (_block(parameters, index, columns) for columns in parts)
 
 
-def _lazy_block(plant: _Plant, subject: int, columns: slice) -> np.ndarray:
-    return _block(plant, subject, columns)[None]
+def _add_subject(
+    stored: Mapping[str, StoredArray], parameters: _Parameters, timeline: Timeline, index: int
+) -> Delayed:
+    subject = delayed(_subject)(parameters, timeline.subjects[index], timeline.runs)
+    reader = partial(_read, parameters, index)
+    return writer.add_subject(stored, index, subject, lambda _: reader, standardize=False)
 
 
-def _lazy_fields(plant: _Plant, n_subjects: int, n_runs: int) -> dict[str, object]:
-    n_times, n_voxels = plant.n_times, plant.n_voxels
+def _lazy_block(parameters: _Parameters, parts: list[slice], block_id: tuple[int, ...]) -> np.ndarray:
+    return _block(parameters, block_id[0], parts[block_id[2]])[None]
+
+
+def _lazy_fields(parameters: _Parameters, n_subjects: int, n_runs: int) -> dict[str, object]:
+    """The fields that tasks would write. No two blocks share a task, so a fit can make each when it needs it."""
+    n_times, n_voxels = parameters.n_times, parameters.n_voxels
     parts = writer.cut(slice(0, n_voxels), block_width(n_times, n_voxels))
-    blocks = np.empty((n_subjects, 1, len(parts)), object)
-    for subject, _, part in np.ndindex(blocks.shape):
-        blocks[subject, 0, part] = delayed(_lazy_block)(plant, subject, parts[part])
     chunks = ((1,) * n_subjects, (n_times,), tuple(part.stop - part.start for part in parts))
     by_voxel, by_scan = (n_subjects, n_voxels), (n_subjects, n_runs, n_voxels)
+    generate = partial(_lazy_block, parameters, parts)
     return {
-        "bold": lazy_array("simulate", blocks, chunks, np.float32),
+        "bold": da.map_blocks(
+            generate, chunks=chunks, meta=np.empty((0, 0, 0), np.float32), token="simulate"
+        ),
         "has_voxel": da.ones(by_voxel, dtype=bool, chunks=(1, -1)),
-        "voxel_id": da.broadcast_to(da.arange(n_voxels, chunks=-1), by_voxel, chunks=(1, n_voxels)),
+        "voxel_id": da.ones(by_voxel, dtype=np.int32, chunks=(1, -1)).map_blocks(np.cumsum, axis=1) - 1,
         "voxel_mean": da.zeros(by_scan, dtype=np.float32, chunks=(1, -1, -1)),
         "voxel_std": da.ones(by_scan, dtype=np.float32, chunks=(1, -1, -1)),
         "events": np.full(by_scan[:2], "", object),

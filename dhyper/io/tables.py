@@ -5,16 +5,19 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from dhyper.errors import InputError, listing
+from dhyper.io.formats.base import FilePath
 
 MISSING = "n/a"
 _NO_NUMBER = ("", MISSING, "nan", "na", "#n/a")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e-\d+|e\+?0*\d{1,2})?", re.IGNORECASE)
+
+TableSource: TypeAlias = FilePath | pd.DataFrame
 
 
 class Table(NamedTuple):
@@ -147,7 +150,7 @@ def to_text(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """A value as text, so that 1 and 1.0 are the same. What is missing is empty."""
     if pd.isna(value):
         return ""

@@ -6,21 +6,25 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dhyper.core.arrays import Array
 from dhyper.core.blocks import Stream, fetch, fetch_rows, streams
 from dhyper.errors import InputError, listing
 from dhyper.io.formats import check_map, is_surface, open_map
-from dhyper.io.formats.base import Map, OnGrid, Scan, SurfaceMap, existing_file, is_path
-from dhyper.io.layout import STRUCTURES, region_ids, structure_codes
-from dhyper.io.tables import read_table
+from dhyper.io.formats.base import Map, MapChoice, MapSource, OnGrid, Scan, SurfaceMap, existing_file, is_path
+from dhyper.io.layout import STRUCTURES, region_coordinates, region_ids, structure_codes
+from dhyper.io.tables import TableSource, read_table
 from dhyper.store.geometry import describe, same_grid, structures
-from dhyper.store.location import Location
+from dhyper.store.location import Location, StoreLike
 from dhyper.store.study import open_study
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 _PROBED_FRAMES = 16
 _ROUND_OFF = 1e-6  # of a mask's largest value; resampling leaves such values where it means 0
@@ -28,10 +32,17 @@ _ROUND_OFF = 1e-6  # of a mask's largest value; resampling leaves such values wh
 _NEEDED = ("subject", "geometry", "voxel_id", "voxel_region")
 
 
+StudyLike = xr.Dataset | xr.DataArray  # a study, or any array with a study's coordinates
+VoxelSource: TypeAlias = "StudyLike | StoreLike | BaseEstimator"  # a study, its store, or a fitted model
+RegionNames: TypeAlias = Mapping[int, str] | TableSource
+
+
 @dataclass(frozen=True)
 class Atlas:
-    source: Any
-    choice: Any = None
+    """An atlas as the user gave it, and how its labels become region ids."""
+
+    source: MapSource
+    choice: MapChoice = None
     shared: tuple[int, ...] = ()  # the labels that both hemispheres use
     offset: int = 0  # added to those on the right
 
@@ -45,7 +56,9 @@ class Atlas:
         return image, ids
 
 
-def read_atlases(sources: list[Any], choice: Any, region_names: Any) -> tuple[list[Atlas], dict[int, str]]:
+def read_atlases(
+    sources: Sequence[object], choice: MapChoice, region_names: RegionNames | None
+) -> tuple[list[Atlas], dict[int, str]]:
     """Each subject's atlas, and the regions' names by id."""
     by_identity = {id(source): Atlas(check_map(source, "atlas"), choice) for source in sources}
     atlases = list(by_identity.values())
@@ -101,7 +114,7 @@ def _part_hemispheres(
     return tuple(shared), offset if shared else 0, {region: name for region, name in names.items() if name}
 
 
-def names_beside(atlas: Any) -> str | None:
+def names_beside(atlas: MapSource) -> str | None:
     """The table that lies beside an atlas's file, named as BIDS or MRIcron name it."""
     if not is_path(atlas):
         return None
@@ -109,7 +122,7 @@ def names_beside(atlas: Any) -> str | None:
     return next((path for path in (f"{stem}.tsv", f"{stem}.nii.txt") if Path(path).exists()), None)
 
 
-def read_region_names(source: Any) -> dict[int, str]:
+def read_region_names(source: RegionNames) -> dict[int, str]:
     """{id: name}, from such a mapping or from a table."""
     if isinstance(source, Mapping):
         source = pd.DataFrame({"index": list(source), "name": list(source.values())})
@@ -154,7 +167,9 @@ class Voxels(NamedTuple):
     notes: list[str]
 
 
-def choose_voxels(subject: str, scans: Sequence[Scan], masks: Sequence[Any], atlas: Atlas | None) -> Voxels:
+def choose_voxels(
+    subject: str, scans: Sequence[Scan], masks: Sequence[MapSource], atlas: Atlas | None
+) -> Voxels:
     """The voxels inside all `masks` or, without any, those where every scan has data."""
     scan, notes = scans[0], list[str]()
     ids = scan.cells()
@@ -217,7 +232,7 @@ def _misses(image: Map, target: str, subject: str, scan: Scan) -> InputError:
     )
 
 
-class Pattern(NamedTuple):
+class FixedVoxels(NamedTuple):
     """What `like` fixes. The lists follow the new study's subjects."""
 
     geometry: list[str]
@@ -225,7 +240,7 @@ class Pattern(NamedTuple):
     coordinates: dict[str, np.ndarray]
 
 
-def voxels_of(given: Any, what: str) -> xr.Dataset | xr.DataArray:
+def voxels_of(given: VoxelSource, what: str) -> StudyLike:
     """The coordinates over voxels of a study or a fitted model, or of the store of either."""
     if is_path(given) and Location.of(given).kind() == "model":
         raise InputError(f"{given} holds a model. Give it to {what} opened: dhyper.load_model(store).")
@@ -239,14 +254,13 @@ def voxels_of(given: Any, what: str) -> xr.Dataset | xr.DataArray:
     return voxels
 
 
-def read_like(like: Any, subjects: Sequence[str], grids: Sequence[str]) -> Pattern:
+def read_like(like: VoxelSource, subjects: Sequence[str], grids: Sequence[str]) -> FixedVoxels:
     voxels = voxels_of(like, "like")
     known = [str(subject) for subject in np.atleast_1d(voxels["subject"].values)]
     geometries = [str(grid) for grid in np.atleast_1d(voxels["geometry"].values)]
     voxel_id = voxels["voxel_id"].transpose(..., "voxel").data.reshape(len(known), -1)
-    if (new := [subject for subject in subjects if subject not in known]) and not _alike(
-        geometries, voxel_id
-    ):
+    new = [subject for subject in subjects if subject not in known]
+    if new and not _alike(geometries, voxel_id):
         raise InputError(
             f"like has no subject {listing(new)}, and its own subjects differ in their voxels. "
             "Leave the new subjects out, or ingest them with a mask."
@@ -258,22 +272,15 @@ def read_like(like: Any, subjects: Sequence[str], grids: Sequence[str]) -> Patte
                 f"Subject {subject!r} is on {describe(grid)}, and in like on {describe(geometries[row])}. "
                 "Resample the images to that grid."
             )
-    of_voxel = fetch(voxels["voxel_region"].data)
-    regions = np.setdiff1d(of_voxel, [0])
-    table = voxels["region_name"].to_series() if "region" in voxels.dims else {}
-    names = np.array([table.get(region, str(region)) for region in regions], object)
-    coordinates = {"voxel_region": of_voxel, "region": regions, "region_name": names}
+    names = voxels["region_name"].to_series() if "region" in voxels.dims else {}
+    coordinates = region_coordinates(fetch(voxels["voxel_region"].data), names)
     if structures(geometries[0]):
         coordinates["structure"] = _structure(geometries, voxel_id)
     by_row = streams(voxel_id)
-    return Pattern(
-        [geometries[row] for row in rows],
-        [by_row[row] for row in rows],
-        coordinates,
-    )
+    return FixedVoxels([geometries[row] for row in rows], [by_row[row] for row in rows], coordinates)
 
 
-def _structure(geometries: list[str], voxel_id: Any) -> np.ndarray:
+def _structure(geometries: list[str], voxel_id: Array) -> np.ndarray:
     """Each column's structure. It is empty where subjects who joined a model later have another there."""
     common, mixed = np.zeros(voxel_id.shape[1], int), np.zeros(voxel_id.shape[1], bool)
     for codes in map(structure_codes, geometries, fetch_rows(voxel_id)):
@@ -282,7 +289,7 @@ def _structure(geometries: list[str], voxel_id: Any) -> np.ndarray:
     return STRUCTURES[np.where(mixed, 0, common)]
 
 
-def _alike(geometries: list[str], voxel_id: Any) -> bool:
+def _alike(geometries: list[str], voxel_id: Array) -> bool:
     rows = fetch_rows(voxel_id)
     first = next(rows)
     return all(same_grid(grid, geometries[0]) for grid in geometries) and all(

@@ -1,7 +1,7 @@
 """The last stage of every ingest: cleaning a subject's columns and writing them, a shard per task."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from dask import delayed
@@ -12,8 +12,6 @@ from dhyper.core.quality import moments
 from dhyper.errors import InputError
 from dhyper.store.array import StoredArray
 from dhyper.store.study import block_width
-
-Read = Callable[[slice], np.ndarray]  # gives a new float (time, voxel) array of these columns of the study
 
 _EXPLAINED = 1e-5  # of a voxel's deviation: confounds that leave less have left round-off
 
@@ -37,7 +35,13 @@ class Subject(NamedTuple):
     voxel_id: np.ndarray
 
 
+# Gives a subject's values in each of these stretches of the study's columns, as a new float (time, voxel) array.
+Reader = Callable[[Subject, list[slice]], Iterator[np.ndarray]]
+
+
 class _Written(NamedTuple):
+    """What cleaning found in some of a subject's columns."""
+
     has_voxel: np.ndarray
     mean: np.ndarray  # (run, voxel)
     std: np.ndarray
@@ -60,14 +64,14 @@ def add_subject(
     arrays: Mapping[str, StoredArray],
     index: int,
     subject: Delayed,
-    read: Callable[[slice], Any],
+    reader: Callable[[slice], Reader | Delayed],
     *,
     standardize: bool,
 ) -> Delayed:
-    """Add the tasks that write a Subject. `read(columns)` is a task argument that arrives as a Read."""
+    """Add the tasks that write a Subject. `reader(columns)` gives the Reader for one shard."""
     bold = arrays["bold"]
     parts = [
-        delayed(_write_shard)(bold, index, columns, subject, read(columns), standardize)
+        delayed(_write_shard)(bold, index, columns, subject, reader(columns), standardize)
         for columns in shards(bold)
     ]
     return delayed(_write_fields)(arrays, index, subject, parts)
@@ -78,13 +82,12 @@ def cut(columns: slice, width: int) -> list[slice]:
 
 
 def _write_shard(
-    bold: StoredArray, index: int, columns: slice, subject: Subject, read: Read, standardize: bool
+    bold: StoredArray, index: int, columns: slice, subject: Subject, read: Reader, standardize: bool
 ) -> list[_Written]:
-    written = []
+    written, parts = [], cut(columns, bold.chunks[2])
 
     def chunks() -> Iterator[np.ndarray]:
-        for part in cut(columns, bold.chunks[2]):
-            values = read(part)
+        for part, values in zip(parts, read(subject, parts), strict=True):
             written.append(_clean(values, subject, subject.has_voxel[part], standardize))
             yield values[None]
 

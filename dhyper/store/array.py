@@ -3,22 +3,29 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import dask.array as da
 import google_crc32c
 import numpy as np
 import zarr
 from dask.tokenize import tokenize
+from fsspec.spec import AbstractBufferedFile
+from numpy.typing import ArrayLike
 
 from dhyper.errors import StoreError
 from dhyper.store.location import Location
 from dhyper.store.ownership import METADATA, SCRATCH, STAGING
-from dhyper.store.schema import LOST_FLOAT, disk_dtype, lost_value
+from dhyper.store.schema import LOST_FLOAT, Json, disk_dtype, lost_value
+
+Index = Any  # along one axis: an integer, a slice or an integer array
+Key = Index | tuple[Index, ...]
 
 
 @dataclass(frozen=True)
 class StoredArray:
+    """A Zarr array that checks, with every read and write, that its store is still the one that was opened."""
+
     store: Location
     name: str
     stamp: str  # of the store when it was opened
@@ -59,10 +66,9 @@ class StoredArray:
         meta = np.empty((0,) * self.ndim, self.dtype)
         return da.from_array(self, chunks or self.chunks, name, meta=meta, fancy=False, inline_array=True)
 
-    def __getitem__(self, key: Any) -> np.ndarray:
+    def __getitem__(self, key: Key) -> np.ndarray:
         """Read with one integer, slice or integer array per axis."""
-        key = (key if isinstance(key, tuple) else (key,)) + (slice(None),) * self.ndim
-        key = key[: self.ndim]
+        key = self._per_axis(key)
         try:
             values = self._read(key)
         except (PermissionError, MemoryError, IndexError):
@@ -75,7 +81,10 @@ class StoredArray:
             self._check_filled(values, key)
         return values.astype(self.dtype, copy=False)
 
-    def _check_filled(self, values: np.ndarray, key: tuple[Any, ...]) -> None:
+    def _per_axis(self, key: Key) -> tuple[Index, ...]:
+        return ((key if isinstance(key, tuple) else (key,)) + (slice(None),) * self.ndim)[: self.ndim]
+
+    def _check_filled(self, values: np.ndarray, key: tuple[Index, ...]) -> None:
         """A lost chunk reads as the fill value, which valid data do not hold."""
         is_float = self.dtype.kind == "f"
         if self.dtype.kind in "bifT" and np.any(
@@ -92,7 +101,7 @@ class StoredArray:
             name: part for name, part in self._files((slice(None),) * self.ndim).items() if name not in found
         }
 
-    def __setitem__(self, key: Any, values: Any) -> None:
+    def __setitem__(self, key: Key, values: ArrayLike) -> None:
         """Write whole shards, or whole chunks where there are none: tasks that share one lose data."""
         self._check_stamp()
         stored = object if self.kind == "str" else disk_dtype(self.kind)
@@ -117,7 +126,7 @@ class StoredArray:
                 entry[:] = start, file.tell() - start
             _write_checked(file, table)
 
-    def _zarr(self, mode: Any = "r") -> zarr.Array:
+    def _zarr(self, mode: Literal["r", "r+"] = "r") -> zarr.Array:
         return zarr.open_array(self.store.for_zarr, path=self.name, mode=mode, zarr_format=3)
 
     def _check_stamp(self) -> None:
@@ -129,14 +138,14 @@ class StoredArray:
         if stamp != self.stamp:
             raise StoreError(f"{self.store} was replaced after it was opened. Open it again.")
 
-    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+    def _read(self, key: tuple[Index, ...]) -> np.ndarray:
         if self.native and self.shards and (corner := self._whole_chunk(key)) is not None:
             return self._read_chunk(corner)[tuple(slice(0, part.stop - part.start) for part in key)]
         if self.native and not all((self.store / name).exists() for name in self._files(key)):
             raise FileNotFoundError("it is missing")
         return np.asarray(self._zarr().oindex[key] if key else self._zarr()[()])
 
-    def _whole_chunk(self, key: tuple[Any, ...]) -> list[int] | None:
+    def _whole_chunk(self, key: tuple[Index, ...]) -> list[int] | None:
         for part, size, length in zip(key, self.chunks, self.shape, strict=True):
             if not isinstance(part, slice) or part.start is None or part.start % size:
                 return None
@@ -162,10 +171,10 @@ class StoredArray:
             _read_checked(file, chunk)
         return chunk
 
-    def _file(self, index: Any) -> str:
+    def _file(self, index: Iterable[int]) -> str:
         return "/".join([self.name, "c", *map(str, index)])
 
-    def _files(self, key: tuple[Any, ...]) -> dict[str, tuple[slice, ...]]:
+    def _files(self, key: tuple[Index, ...]) -> dict[str, tuple[slice, ...]]:
         """The files that a read touches, and the part of the array in each."""
         sizes = self.shards or self.chunks
         axes = map(_touched, key, self.shape, sizes)
@@ -176,7 +185,7 @@ class StoredArray:
             for index in itertools.product(*axes)
         }
 
-    def _find_damage(self, key: tuple[Any, ...]) -> str:
+    def _find_damage(self, key: tuple[Index, ...]) -> str:
         files = self._files(key)
         for name, part in files.items():
             try:
@@ -185,11 +194,11 @@ class StoredArray:
                 return name
         return next(iter(files), self.name)
 
-    def damaged(self, name: str, cause: Any) -> StoreError:
+    def damaged(self, name: str, cause: Exception | str) -> StoreError:
         return StoreError(f"{self.store / name} is damaged ({cause}). Restore the store or make it again.")
 
 
-def _touched(part: Any, length: int, size: int) -> Iterable[int]:
+def _touched(part: Index, length: int, size: int) -> Iterable[int]:
     """The files along one axis that an index falls in."""
     if isinstance(part, slice) and part.step in (None, 1):
         wanted = range(length)[part]
@@ -197,13 +206,13 @@ def _touched(part: Any, length: int, size: int) -> Iterable[int]:
     return np.unique(np.arange(length)[part] // size).tolist()
 
 
-def _read_checked(file: Any, into: np.ndarray) -> None:
+def _read_checked(file: AbstractBufferedFile, into: np.ndarray) -> None:
     raw = into.reshape(-1).view(np.uint8)
     if file.readinto(raw) != raw.size or file.read(4) != google_crc32c.value(raw).to_bytes(4, "little"):
         raise ValueError("its checksum does not match")
 
 
-def _write_checked(file: Any, values: np.ndarray) -> None:
+def _write_checked(file: AbstractBufferedFile, values: np.ndarray) -> None:
     raw = values.reshape(-1).view(np.uint8)
     file.write(raw.data)
     file.write(google_crc32c.value(raw).to_bytes(4, "little"))
@@ -239,13 +248,17 @@ def open_arrays(store: Location) -> dict[str, StoredArray]:
 
 @dataclass(frozen=True)
 class SortedColumns(StoredArray):
-    """An array whose last axis is read in another order than it is stored in."""
+    """An array of a study that `append_subjects` has widened, whose columns are read in another order.
+
+    Columns that only later subjects need are stored after all the earlier ones, so that the earlier subjects' files
+    stay as they are. They are read sorted by region, as one ingest would have stored them.
+    """
 
     stretches: tuple[tuple[int, int], ...]  # of stored columns, as start and stop, in the order of reading
     widths: tuple[tuple[int, int], ...]  # the numbers of subjects and of columns before each widening
 
-    def __getitem__(self, key: Any) -> np.ndarray:
-        key = ((key if isinstance(key, tuple) else (key,)) + (slice(None),) * self.ndim)[: self.ndim]
+    def __getitem__(self, key: Key) -> np.ndarray:
+        key = self._per_axis(key)
         columns = columns_of(self.stretches)[key[-1]]
         if self.name != "bold":
             return super().__getitem__(key[:-1])[..., columns]
@@ -266,7 +279,7 @@ class SortedColumns(StoredArray):
             into[:, here] = super().__getitem__(corner)[0].take(columns[here] - start, axis=1)[rows]
 
 
-def sorted_columns(arrays: Mapping[str, StoredArray], record: Mapping[str, Any]) -> dict[str, StoredArray]:
+def sorted_columns(arrays: Mapping[str, StoredArray], record: Json) -> dict[str, StoredArray]:
     """The arrays of a widened study as they are read."""
     stretches, widths = (tuple(map(tuple, record[name])) for name in ("stretches", "widths"))
     return {

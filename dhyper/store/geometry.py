@@ -15,9 +15,10 @@ import hashlib
 import json
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+
+from dhyper.store.schema import Json
 
 # Headers hold affines as float32 or as quaternions, and tools round them differently.
 AFFINE_TOLERANCE = 1e-3
@@ -29,7 +30,7 @@ def columns(n: int) -> str:
     return json.dumps({"kind": "columns", "shape": [int(n)]})
 
 
-def volume(shape: tuple[int, ...], affine: np.ndarray, **notes: Any) -> str:
+def volume(shape: tuple[int, ...], affine: np.ndarray, **notes: object) -> str:
     return json.dumps(
         {"kind": "volume"} | _box(shape, affine) | {f"_{key}": each for key, each in notes.items()}
     )
@@ -38,7 +39,7 @@ def volume(shape: tuple[int, ...], affine: np.ndarray, **notes: Any) -> str:
 def surface(meshes: Mapping[str, int], box: tuple[tuple[int, ...], np.ndarray] | None = None) -> str:
     """From each mesh's number of vertices, and the shape and affine of any volume part."""
     order = sorted(meshes, key=lambda name: (name not in HEMISPHERES, name))
-    parts: list[dict[str, Any]] = [{"name": str(name), "size": int(meshes[name])} for name in order]
+    parts: list[Json] = [{"name": str(name), "size": int(meshes[name])} for name in order]
     if box:
         parts.append({"name": VOLUME, "size": int(np.prod(box[0]))} | _box(*box))
     offsets = [0, *np.cumsum([part["size"] for part in parts]).tolist()]
@@ -46,7 +47,7 @@ def surface(meshes: Mapping[str, int], box: tuple[tuple[int, ...], np.ndarray] |
     return json.dumps({"kind": "surface", "shape": offsets[-1:], "structures": structures})
 
 
-def structures(geometry: str) -> list[dict[str, Any]]:
+def structures(geometry: str) -> list[Json]:
     """A surface's parts. Other grids have none."""
     return list(json.loads(geometry).get("structures", []))
 
@@ -100,7 +101,7 @@ def describe(geometry: str) -> str:
     )
 
 
-def _box(shape: tuple[int, ...], affine: np.ndarray) -> dict[str, Any]:
+def _box(shape: tuple[int, ...], affine: np.ndarray) -> Json:
     return {"shape": [int(n) for n in shape], "affine": np.asarray(affine, float).tolist()}
 
 
@@ -110,6 +111,6 @@ def _describe_box(shape: list[int], affine: np.ndarray) -> str:
     return f"a {' x '.join(map(str, shape))} grid of {steps} mm from ({origin})"
 
 
-def _identity(geometry: str) -> tuple[dict[str, Any], np.ndarray]:
+def _identity(geometry: str) -> tuple[Json, np.ndarray]:
     grid = {key: value for key, value in json.loads(geometry).items() if not key.startswith("_")}
     return grid, np.array(grid.get("structures", [grid])[-1].pop("affine", []))

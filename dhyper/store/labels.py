@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ from dhyper.errors import InputError
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d\d?)?")
 
 
-def label_text(label: Any) -> str:
+def label_text(label: object) -> str:
     """A label as text, without stray spaces, and so that 1, 1.0, "+1" and "1e0" are the same. Missing is empty."""
     if pd.isna(label):
         return ""
@@ -30,7 +29,7 @@ def label_text(label: Any) -> str:
     return f"-{digits}" if text.startswith("-") and digits.strip("0") else digits
 
 
-def label_texts(labels: Iterable[Any], where: str) -> list[str]:
+def label_texts(labels: Iterable[object], where: str) -> list[str]:
     """The labels of one table or subject.
 
     Side by side, "1.1" and "1.10" may be two codes, and so may "0e1" and "0e2". They are refused.

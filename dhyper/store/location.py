@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from dhyper.errors import InputError, StoreError
 from dhyper.store import ownership
 from dhyper.store.ownership import METADATA, RECORD, RECORD_FILE, SCRATCH, STAGING
-from dhyper.store.schema import FORMAT_VERSION, KIND_KEY, VERSION_KEY
+from dhyper.store.schema import FORMAT_VERSION, KIND_KEY, VERSION_KEY, Json
 
 StoreLike = str | os.PathLike[str]
 
@@ -78,6 +78,10 @@ class Location:
 
     def exists(self) -> bool:
         return bool(self.fs.exists(self.url))
+
+    def existing(self) -> Path:
+        """This local path if it exists, or else the nearest folder above it that does."""
+        return next(path for path in (Path(self.url), *Path(self.url).parents) if path.exists())
 
     def is_file(self) -> bool:
         return bool(self.fs.isfile(self.url))
@@ -184,15 +188,15 @@ class Location:
         else:
             self.fs.pipe_file(self.url, content)
 
-    def open(self, mode: str = "rb") -> Any:
+    def open(self, mode: str = "rb") -> AbstractBufferedFile:
         return self.fs.open(self.url, mode)
 
-    def open_parts(self) -> Any:
+    def open_parts(self) -> AbstractBufferedFile:
         """For a few large reads. An object store would otherwise send 50 MB more with each."""
         return self.fs.open(self.url, "rb", cache_type="none")
 
     @contextmanager
-    def replacing(self, staging: "Location | None" = None) -> Iterator[Any]:
+    def replacing(self, staging: "Location | None" = None) -> Iterator[AbstractBufferedFile]:
         """A file to write, which appears here whole or not at all. It grows in the folder `staging`."""
         if not self.is_local:  # an object appears when its upload is committed
             file = self.fs.open(self.url, "wb", autocommit=False)
@@ -213,7 +217,7 @@ class Location:
             Path(growing.url).unlink(missing_ok=True)
             raise
 
-    def attributes(self) -> dict[str, Any] | None:
+    def attributes(self) -> Json | None:
         """The attributes of the Zarr v3 node here, or None if there is none."""
         metadata = self / METADATA
         try:
@@ -225,7 +229,7 @@ class Location:
                 f"{metadata} is damaged ({error}). Restore the store, or remove it and make it again."
             ) from None
 
-    def record(self) -> dict[str, Any] | None:
+    def record(self) -> Json | None:
         """What dhyper noted when it wrote this store. A selection that xarray saved has no record."""
         record = (self / RECORD).attributes()
         return record if record and KIND_KEY in record else None
@@ -244,14 +248,14 @@ class Location:
         finish_interrupted(self)
         return (self.record() or self.identity()).get(KIND_KEY)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         """The attributes that hold kind and version. A `bold` that was saved alone carries them itself."""
         attributes = self.attributes()
         if attributes is not None and KIND_KEY not in attributes:
             attributes = (self / "bold").attributes()
         return attributes or {}
 
-    def check(self, kind: str) -> dict[str, Any]:
+    def check(self, kind: str) -> Json:
         """Refuse anything but a finished store of this kind, and return its record."""
         found, record = self.kind(), self.record()
         if found is None and (not self.exists() or (self.entries() and self.is_vacant())):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
 
@@ -16,6 +15,7 @@ import zarr
 from dask.base import get_scheduler
 from dask.utils import format_bytes
 from distributed import Client
+from zarr.abc.codec import BytesBytesCodec
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from dhyper._version import __version__
@@ -32,13 +32,21 @@ from dhyper.store.ownership import (
     array_names,
     store_files,
 )
-from dhyper.store.schema import FORMAT_VERSION, KIND_KEY, VERSION_KEY, disk_dtype, dtype_name, lost_value
+from dhyper.store.schema import (
+    FORMAT_VERSION,
+    KIND_KEY,
+    VERSION_KEY,
+    Json,
+    disk_dtype,
+    dtype_name,
+    lost_value,
+)
 from dhyper.store.staging import Staging, check_not_reserved
 
 _PATIENCE_SECONDS = 5  # a network file system shows a new file to other machines a little later
 
 
-def codecs(dtype: str, *, compress: bool = False) -> list[Any]:
+def codecs(dtype: str, *, compress: bool = False) -> list[BytesBytesCodec]:
     """Floats are raw unless `compress` is set: measurements barely compress, and read several times faster raw."""
     is_raw = dtype.startswith("float") and not compress
     return [Crc32cCodec()] if is_raw else [ZstdCodec(level=1), Crc32cCodec()]
@@ -68,12 +76,10 @@ def check_target(store: StoreLike | Location, kind: str, *, overwrite: bool) -> 
 
 def check_space(place: Location, needed: int, advice: str) -> None:
     """Refuse early if a local disk cannot take `needed` more bytes at `place`."""
-    if place.is_local:
-        folder = next(path for path in (Path(place.url), *Path(place.url).parents) if path.exists())
-        if needed > (free := shutil.disk_usage(folder).free):
-            raise TooLargeError(
-                f"{place} needs {format_bytes(needed)} and has {format_bytes(free)} free. {advice}"
-            )
+    if place.is_local and needed > (free := shutil.disk_usage(place.existing()).free):
+        raise TooLargeError(
+            f"{place} needs {format_bytes(needed)} and has {format_bytes(free)} free. {advice}"
+        )
 
 
 def _blind_workers(location: Location, stamp: str) -> list[str]:
@@ -113,7 +119,7 @@ class NewStore:
     ) -> None:
         self._by_workers, self._keyed_later, self._overwrite = by_workers, keyed_later, overwrite
         self.target = Location.of(store)
-        self._record: dict[str, Any] = {KIND_KEY: kind, "complete": False, "resume_key": resume_key}
+        self._record: Json = {KIND_KEY: kind, "complete": False, "resume_key": resume_key}
         self._staging, self._is_locked = staging or Staging(self.target), staging is not None
         self._replaces = check_target(self.target, kind, overwrite=overwrite)
         self.other_scratch: Location | None = None  # a folder outside the store, to use instead of its own
@@ -167,7 +173,7 @@ class NewStore:
             )
 
     def claim(self, key: str) -> str:
-        """Set the resume key, and return the stamp. That is an earlier new store's only if its key was the same."""
+        """Set the resume key, and return the stamp. That is a stopped job's stamp only if its key was the same."""
         earlier, self._record["resume_key"], self._keyed_later = self._record["resume_key"], key, False
         if earlier not in (None, key):
             self._record["stamp"] = uuid4().hex  # so that no task of the earlier job can write any more
@@ -176,10 +182,9 @@ class NewStore:
             _blind_workers(self.location, self._record["stamp"])  # waits until they see it
         return str(self._record["stamp"])
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        at_fault = (
-            isinstance(error, InputError) and not self._keyed_later
-        )  # else the new store is not its own yet
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # Until `claim`, what stands there is an earlier job's work, which a slip in the input must not cost.
+        at_fault = isinstance(error, InputError) and not self._keyed_later
         resumable = self._record["resume_key"] is not None and not at_fault
         with self._lock:
             finished = self._staging.is_moving() if self._replaces else self._record["complete"]
@@ -229,15 +234,13 @@ class NewStore:
         return StoredArray.describe(array, self.location, self._record["stamp"], native=True)
 
     def resumed_array(self, name: str, *declaration: Any, compress: bool = False) -> StoredArray:
-        """As `array`, but with the chunks that a stopped new store of the same `resume_key` wrote."""
+        """As `array`, but with the chunks that a stopped job of the same `resume_key` wrote."""
         if not (self.location / name / METADATA).exists():
             return self.array(name, *declaration, compress=compress)
-        self._arrays.append(name)
-        array = zarr.open_array(self.location.for_zarr, path=name, mode="r", zarr_format=3)
-        return StoredArray.describe(array, self.location, self._record["stamp"], native=True)
+        return self.earlier_array(name)
 
     def earlier_array(self, name: str) -> StoredArray:
-        """An array as the new store that this one resumes declared it, with the chunks written so far."""
+        """An array as the stopped job that this one resumes declared it, with the chunks written so far."""
         try:
             array = zarr.open_array(self.location.for_zarr, path=name, mode="r", zarr_format=3)
         except (FileNotFoundError, ValueError):
@@ -260,16 +263,15 @@ class NewStore:
             array[...] = values
 
     def commit(
-        self, attributes: dict[str, Any], *, keep: Sequence[str] = (), call: str | None = None, **details: Any
+        self, attributes: Json, *, keep: Sequence[str] = (), call: str | None = None, **details: object
     ) -> Location:
         """Finish the store. `details` go in its record; `attributes` are the ones that xarray sees.
 
         The files `keep` of the store that is replaced become part of this one. `call` is for `Staging.replace`.
         """
         self._staging.check_held()
-        if (
-            self.location.stamp() != self._record["stamp"]
-        ):  # where a file system locks within one machine only
+        # Some file systems lock within one machine only.
+        if self.location.stamp() != self._record["stamp"]:
             raise InputError(f"Another job has written to {self.target} meanwhile. Give each its own store.")
         self._drop_scratch()
         _write_group(
@@ -322,10 +324,10 @@ class NewStore:
             self.location.delete([RECORD_FILE])
 
 
-def add_to_record(store: Location, **details: Any) -> None:
+def add_to_record(store: Location, **details: object) -> None:
     _write_group(store / RECORD, (store.record() or {}) | details)
 
 
-def _write_group(group: Location, attributes: dict[str, Any]) -> None:
+def _write_group(group: Location, attributes: Json) -> None:
     metadata = {"attributes": attributes, "zarr_format": 3, "node_type": "group"}
     (group / METADATA).write(json.dumps(metadata, indent=2).encode())

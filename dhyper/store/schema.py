@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+Json = dict[str, Any]  # a JSON object, as it was read from a file
+
 FORMAT_VERSION = 2
 KIND_KEY = "dhyper_kind"
 VERSION_KEY = "dhyper_format"
@@ -67,7 +69,7 @@ DERIVED_FIELDS = {
 }
 
 
-def lost_value(dtype: str) -> Any:
+def lost_value(dtype: str) -> str | float:
     """The fill value: what a lost chunk reads as, and valid data never hold (NaN aside)."""
     if dtype == "str":
         return LOST_TEXT
@@ -76,9 +78,9 @@ def lost_value(dtype: str) -> Any:
     return np.nan if np.dtype(dtype).kind == "f" else np.iinfo(dtype).min
 
 
-def disk_dtype(dtype: str) -> Any:
+def disk_dtype(dtype: str) -> type[str] | str:
     """Booleans have no invalid value, so they are stored as int8."""
-    return {"str": str, "bool": "int8"}.get(dtype, dtype)
+    return str if dtype == "str" else "int8" if dtype == "bool" else dtype
 
 
 def dtype_name(values: np.ndarray) -> str:

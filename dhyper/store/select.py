@@ -1,19 +1,27 @@
 """Selecting from a study by name, and censoring its rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from dhyper.errors import InputError, listing
 from dhyper.store.labels import label_text
 
 Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
+Wanted = ArrayLike | Iterable[object]  # one value or several
+Frames = Wanted | Mapping[Any, "Frames"]  # for all, or by subject and then by run
 
 
 def select(
-    study: Labelled, *, subjects: Any = None, runs: Any = None, labels: Any = None, regions: Any = None
+    study: Labelled,
+    *,
+    subjects: Wanted | None = None,
+    runs: Wanted | None = None,
+    labels: Wanted | None = None,
+    regions: Wanted | None = None,
 ) -> Labelled:
     """Part of a study, or of a transformed one, lazily. Each argument is one value or several.
 
@@ -44,14 +52,14 @@ def select(
     return study
 
 
-def _several(values: Any) -> list[Any]:
+def _several(values: object) -> list[Any]:
     values = values.tolist() if isinstance(values, np.ndarray) else values
     if isinstance(values, xr.DataArray):
         return _several(values.values)
     return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
-def _check_known(what: str, wanted: list[Any], known: np.ndarray) -> None:
+def _check_known(what: str, wanted: Sequence[object], known: np.ndarray) -> None:
     choices = dict.fromkeys(known.ravel().tolist())
     if not wanted:
         raise InputError(f"The selection names no {what}. There are {listing(choices)}.")
@@ -75,7 +83,7 @@ def _named_by_digits(names: np.ndarray) -> dict[int, str]:
     return {int(name): name for name in dict.fromkeys(map(str, names.ravel())) if name.isdecimal()}
 
 
-def _numbers(what: str, wanted: Any, numbers: np.ndarray, names: np.ndarray) -> np.ndarray:
+def _numbers(what: str, wanted: object, numbers: np.ndarray, names: np.ndarray) -> np.ndarray:
     wanted = _several(wanted)
     if by_name := [value for value in wanted if isinstance(value, str)]:
         _check_known(f"{what} named", by_name, names)
@@ -97,7 +105,7 @@ def _numbers(what: str, wanted: Any, numbers: np.ndarray, names: np.ndarray) -> 
     return numbers[np.isin(numbers, by_number) | np.isin(names, np.array(by_name, object))]
 
 
-def _select_labels(study: Labelled, wanted: list[Any]) -> Labelled:
+def _select_labels(study: Labelled, wanted: Sequence[object]) -> Labelled:
     stored = list(dict.fromkeys(study["label"].values.ravel().tolist()))
     texts = list(map(label_text, wanted))
     _check_known("label", texts, np.array(list(map(label_text, stored)), object))
@@ -108,7 +116,7 @@ def _select_labels(study: Labelled, wanted: list[Any]) -> Labelled:
     return _keep_rows(study, keep)
 
 
-def censor(study: Labelled, frames: Any) -> Labelled:
+def censor(study: Labelled, frames: Frames) -> Labelled:
     """Mark rows as absent, lazily. No row moves, and the others are not standardized again.
 
     frames
@@ -118,15 +126,8 @@ def censor(study: Labelled, frames: Any) -> Labelled:
     if not isinstance(study, xr.Dataset | xr.DataArray) or "has_time" not in study.coords:
         raise InputError("censor takes a study. In plain arrays, fill the rows with NaN.")
     subjects = [str(subject) for subject in np.atleast_1d(study["subject"].values)]
-    if isinstance(frames, xr.DataArray) and "subject" in frames.coords:
-        own = np.atleast_1d(frames["subject"].values)
-        frames = {each: frames.isel(subject=index, missing_dims="ignore") for index, each in enumerate(own)}
-    elif isinstance(frames, np.ndarray) and frames.dtype == bool and frames.shape[:-1] == (len(subjects),):
-        frames = dict(zip(subjects, frames, strict=True))
-    elif not isinstance(frames, Mapping):
-        frames = dict.fromkeys(subjects, frames)
     keep = np.ones((len(subjects), study.sizes["time"]), bool)
-    for subject, own in frames.items():
+    for subject, own in _by_subject(frames, subjects).items():
         _check_known("subject", [str(subject)], np.array(subjects))
         index = subjects.index(str(subject))
         keep[index] &= ~_censored(study.isel(subject=index, missing_dims="ignore"), own)
@@ -134,7 +135,16 @@ def censor(study: Labelled, frames: Any) -> Labelled:
     return _keep_rows(study, mask if "subject" in study.dims else mask[0])
 
 
-def _censored(one: xr.Dataset | xr.DataArray, frames: Any) -> np.ndarray:
+def _by_subject(frames: Frames, subjects: list[str]) -> Mapping[str, Frames]:
+    if isinstance(frames, xr.DataArray) and "subject" in frames.coords:
+        own = np.atleast_1d(frames["subject"].values)
+        return {each: frames.isel(subject=index, missing_dims="ignore") for index, each in enumerate(own)}
+    if isinstance(frames, np.ndarray) and frames.dtype == bool and frames.shape[:-1] == (len(subjects),):
+        return dict(zip(subjects, frames, strict=True))
+    return frames if isinstance(frames, Mapping) else dict.fromkeys(subjects, frames)
+
+
+def _censored(one: xr.Dataset | xr.DataArray, frames: Frames) -> np.ndarray:
     """A mask over one subject's rows."""
     times, run = one["time"].values, one["run"].values
     if isinstance(frames, Mapping):
@@ -148,7 +158,7 @@ def _censored(one: xr.Dataset | xr.DataArray, frames: Any) -> np.ndarray:
     return _among("the study", frames, times)
 
 
-def _among(where: str, wanted: Any, numbers: np.ndarray) -> np.ndarray:
+def _among(where: str, wanted: object, numbers: np.ndarray) -> np.ndarray:
     given = np.array(_several(wanted))
     if given.dtype == bool and given.shape == numbers.shape:
         return given
@@ -174,7 +184,7 @@ def _keep_rows(study: Labelled, keep: xr.Variable) -> Labelled:
     return study.assign(bold=masked) if isinstance(study, xr.Dataset) else masked
 
 
-def _select_regions(study: Labelled, regions: Any) -> Labelled:
+def _select_regions(study: Labelled, regions: Wanted) -> Labelled:
     if "voxel_region" not in study.coords:
         raise InputError("Regions can be selected from voxels only. Select them before transforming.")
     of_voxel = study["voxel_region"].values

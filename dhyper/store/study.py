@@ -1,9 +1,10 @@
 """Creating and opening the store of a study, and that of a transformed one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 
@@ -20,6 +21,7 @@ from dhyper.store.schema import (
     SURFACE_FIELDS,
     VERSION_KEY,
     Field,
+    Json,
     disk_dtype,
     lost_value,
 )
@@ -31,6 +33,9 @@ CHUNKS_PER_SHARD = 4
 PER_SUBJECT = ("has_voxel", "voxel_id", "voxel_mean", "voxel_std", "events", "confounds")
 
 SHARED_KIND = "shared"  # the kind of store that holds a transformed study, and the name of its values
+
+
+FieldValues = Mapping[str, Any]  # by name: a list, or an array that may be lazy
 
 
 def block_width(n_times: int, n_voxels: int) -> int:
@@ -68,15 +73,13 @@ def declare_study(
     return arrays
 
 
-def finish_study(
-    new_store: NewStore, coordinates: Mapping[str, Any], made_by: Mapping[str, Any]
-) -> xr.Dataset:
+def finish_study(new_store: NewStore, coordinates: FieldValues, made_by: Mapping[str, object]) -> xr.Dataset:
     """Write the remaining fields, commit the store and open it. `made_by` says how it was made, as JSON."""
     return open_study(new_store.commit(write_coordinates(new_store, coordinates, made_by)))
 
 
 def write_coordinates(
-    new_store: NewStore, coordinates: Mapping[str, Any], made_by: Mapping[str, Any]
+    new_store: NewStore, coordinates: FieldValues, made_by: Mapping[str, object]
 ) -> dict[str, str]:
     """Write the fields that tasks do not, and return the study's attributes."""
     coordinates = _with_origins(coordinates, new_store.earlier_array("confounds"))
@@ -93,7 +96,7 @@ def write_coordinates(
     return {"coordinates": names, "made_by": json.dumps(made_by)}
 
 
-def unstored_study(fields: Mapping[str, Any], made_by: Mapping[str, Any]) -> xr.Dataset:
+def unstored_study(fields: FieldValues, made_by: Mapping[str, object]) -> xr.Dataset:
     """A study that has no store, from every field's values, lazy or not."""
     fields, variables = _with_origins(fields, fields["confounds"]), {}
     for name, (dims, dtype, _) in _fields(fields).items():
@@ -102,7 +105,7 @@ def unstored_study(fields: Mapping[str, Any], made_by: Mapping[str, Any]) -> xr.
     return _study(variables, {"made_by": json.dumps(made_by)})
 
 
-def _with_origins(fields: Mapping[str, Any], confounds: Any) -> dict[str, Any]:
+def _with_origins(fields: FieldValues, confounds: StoredArray | np.ndarray) -> FieldValues:
     """The fields with `data_set` and `confounds_removed`. `confounds` is (subject, scan) text."""
     fields = {"data_set": np.full(len(fields["subject"]), "", object), **fields}
     if "confounds_removed" not in fields:
@@ -112,13 +115,13 @@ def _with_origins(fields: Mapping[str, Any], confounds: Any) -> dict[str, Any]:
     return fields
 
 
-def _fields(given: Mapping[str, Any]) -> dict[str, Field]:
+def _fields(given: Container[str]) -> dict[str, Field]:
     return FIELDS | {
         name: field for name, field in (SURFACE_FIELDS | DERIVED_FIELDS).items() if name in given
     }
 
 
-def _study(variables: dict[str, xr.Variable], attributes: dict[str, Any]) -> xr.Dataset:
+def _study(variables: dict[str, xr.Variable], attributes: Json) -> xr.Dataset:
     identity = {KIND_KEY: "study", VERSION_KEY: FORMAT_VERSION}
     bold = variables.pop("bold")
     bold.attrs = identity
@@ -171,7 +174,9 @@ def _variable(array: StoredArray) -> xr.Variable:
     if array.name == "bold" and array.dims == FIELDS["bold"].dims and not array.native:
         _, n_times, n_voxels = array.shape
         whole = array.chunks[:2] == (1, n_times)
-        values: Any = array.lazy(None if whole else (1, n_times, block_width(n_times, n_voxels)))
+        values: np.ndarray | da.Array = array.lazy(
+            None if whole else (1, n_times, block_width(n_times, n_voxels))
+        )
     elif array.name == "bold" or (array.name in PER_SUBJECT and array.ndim > 1):
         values = array.lazy()
     else:
@@ -185,7 +190,7 @@ def _text(values: np.ndarray) -> np.ndarray:
     return values.astype(object if values.size else np.dtypes.StringDType())
 
 
-def saveable(dims: tuple[str, ...], values: Any, dtype: str) -> xr.Variable:
+def saveable(dims: tuple[str, ...], values: np.ndarray | da.Array, dtype: str) -> xr.Variable:
     """A variable that `to_zarr` saves with checksums and an invalid fill value too."""
     encoding = {
         "compressors": codecs(dtype),
@@ -203,7 +208,7 @@ def declare_shared(new_store: NewStore, shared: xr.DataArray) -> StoredArray:
 
 
 def finish_shared(
-    new_store: NewStore, coordinates: Mapping[str, xr.Variable], made_by: Mapping[str, Any]
+    new_store: NewStore, coordinates: Mapping[str, xr.Variable], made_by: Mapping[str, object]
 ) -> None:
     """Write the coordinates and commit the store. `made_by` says how it was made, as JSON."""
     for name, variable in coordinates.items():

@@ -117,16 +117,16 @@ def test_every_task_may_be_repeated_or_cut_short(images, tmp_path, monkeypatch):
     def again_and_killed(function, *args):
         result = function(*args)
         with monkeypatch.context() as patch:
-            patch.setattr(ingest.checkpoints, "load", lambda _: None)
+            patch.setattr(scratch, "finished", lambda *_: None)
             for module, name in [(scratch, "moments"), (writer, "_clean")]:
                 patch.setattr(module, name, lambda *_: (_ for _ in ()).throw(Killed()))
             with pytest.raises(Killed):
                 function(*args)
         return result
 
-    scan, shard = ingest.spool_scan, writer._write_shard
+    scan, shard = ingest.copy_scan, writer._write_shard
     with monkeypatch.context() as patch:
-        patch.setattr(ingest, "spool_scan", lambda *args: again_and_killed(scan, *args))
+        patch.setattr(ingest, "copy_scan", lambda *args: again_and_killed(scan, *args))
         patch.setattr(writer, "_write_shard", lambda *args: again_and_killed(shard, *args))
         study = dhyper.from_images(images, tmp_path / "study")
     same(study, images, tmp_path)

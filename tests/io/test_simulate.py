@@ -4,6 +4,7 @@ import pytest
 import xarray as xr
 
 import dhyper
+from dhyper.core.blocks import join, streams
 from dhyper.store import study as study_module
 
 SIZES = {"n_subjects": 3, "n_times": 121, "n_voxels": 1300, "n_components": 4}
@@ -62,3 +63,11 @@ def test_rows_have_the_same_identity_only_where_they_have_the_same_values():
 def test_bad_parameters_are_named(bad):
     with pytest.raises(dhyper.InputError, match=next(iter(bad))):
         dhyper.simulate(**SIZES | bad)
+
+
+@pytest.mark.parametrize("name", ["bold", "has_voxel", "voxel_id"])
+def test_a_task_can_make_each_lazy_block_by_itself(name):
+    study = dhyper.simulate(n_subjects=3, n_times=20, n_voxels=1200, n_components=2)
+    sources = streams(study[name].data)
+    assert not any(source.held for source in sources)
+    np.testing.assert_array_equal(join(sources[2].blocks()), study[name].values[2])

@@ -1,15 +1,15 @@
-"""Choosing the reader for a run, a mask or an atlas."""
-
-from typing import Any
+"""The formats that dhyper reads, a file for each. This one chooses the reader for a run, a mask or an atlas."""
 
 import nibabel as nib
 
 from dhyper.errors import InputError
 from dhyper.io.formats import cifti, gifti, nifti
-from dhyper.io.formats.base import Map, Scan, existing_file, is_path, reading
+from dhyper.io.formats.base import Map, MapChoice, MapSource, Scan, existing_file, is_path, reading
+
+_Image = nib.Nifti1Pair | nib.Cifti2Image
 
 
-def open_scan(source: Any, what: str) -> Scan:
+def open_scan(source: object, what: str) -> Scan:
     """Read a run's header."""
     for each in source if gifti.is_pair(source) else [source]:
         if each is not None and not is_path(each):
@@ -17,21 +17,23 @@ def open_scan(source: Any, what: str) -> Scan:
                 f"{what} must be the path of a file, not {type(each).__name__}. "
                 "Save it first, or give arrays to from_arrays."
             )
-    source = check_map(source, "run")
-    if gifti.is_pair(source):
-        return gifti.open_scan(source)
-    image = _load(source)
-    return (cifti if cifti.is_image(image) else nifti).open_scan(image, source)
-
-
-def is_map(value: Any) -> bool:
-    """Whether this is a file or an image, and not plain values."""
-    return is_path(value) or any(
-        test(value) for test in (gifti.is_pair, gifti.is_one, nifti.is_image, cifti.is_image)
+    file = check_map(source, "run")
+    if gifti.is_pair(file):
+        return gifti.open_scan(file)
+    image = _load(file)
+    return (
+        cifti.open_scan(image, str(file))
+        if isinstance(image, nib.Cifti2Image)
+        else nifti.open_scan(image, str(file))
     )
 
 
-def check_map(source: Any, what: str) -> Any:
+def is_map(value: object) -> bool:
+    """Whether this is a file or an image, and not plain values."""
+    return is_path(value) or gifti.is_pair(value) or isinstance(value, _Image | nib.GiftiImage)
+
+
+def check_map(source: object, what: str) -> MapSource:
     """A mask or an atlas, in the form that `open_map` takes on any worker."""
     if gifti.is_pair(source):
         return tuple(existing_file(side) if is_path(side) else side for side in source)
@@ -41,31 +43,34 @@ def check_map(source: Any, what: str) -> Any:
         )
     if is_path(source):
         return existing_file(source)
-    if not nifti.is_image(source) and not cifti.is_image(source):
+    if not isinstance(source, _Image):
         raise InputError(f"The {what} must be a path or a nibabel image, not {type(source).__name__}.")
     return source
 
 
-def open_map(source: Any, what: str, choice: Any = None) -> Map:
+def open_map(source: MapSource, what: str, choice: MapChoice = None) -> Map:
     """`choice` names or numbers one of a surface file's maps."""
     if gifti.is_pair(source):
         return gifti.open_map(source, what, choice)
-    image = _load(source) if is_path(source) else source
-    if cifti.is_image(image):
+    image = _load(source)
+    if isinstance(image, nib.Cifti2Image):
         return cifti.open_map(image, what, choice)
     return nifti.NiftiMap(image, what, from_file=is_path(source))
 
 
-def is_surface(source: Any) -> bool:
+def is_surface(source: MapSource) -> bool:
     """Whether a mask or an atlas is CIFTI or GIFTI."""
-    return gifti.is_pair(source) or cifti.is_image(_load(source) if is_path(source) else source)
+    return gifti.is_pair(source) or isinstance(_load(source), nib.Cifti2Image)
 
 
-def _load(path: str) -> Any:
-    with reading(path, "an image"):
-        image = nib.load(path)
-    if not nifti.is_image(image) and not cifti.is_image(image):
+def _load(source: MapSource) -> _Image:
+    """A NIfTI or CIFTI image, from its file if it is not one already."""
+    if isinstance(source, _Image):
+        return source
+    with reading(str(source), "an image"):
+        image = nib.load(str(source))
+    if not isinstance(image, _Image):
         raise InputError(
-            f"{path} is a {type(image).__name__}, and NIfTI, CIFTI or GIFTI is needed. Convert it."
+            f"{source} is a {type(image).__name__}, and NIfTI, CIFTI or GIFTI is needed. Convert it."
         )
     return image

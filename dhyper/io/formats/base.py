@@ -8,24 +8,34 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol, TypeGuard
 from xml.etree.ElementTree import ParseError
 from xml.parsers.expat import ExpatError
 
 import numpy as np
 from isal import isal_zlib
+from nibabel import Cifti2Image, GiftiImage, Nifti1Pair
 from nibabel.affines import apply_affine
+from nibabel.arrayproxy import ArrayProxy
 from nibabel.cifti2 import Cifti2HeaderError
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
 from dhyper.errors import InputError, listing
 from dhyper.store.geometry import brain_models, describe, structures
+from dhyper.store.schema import Json
 
 LONGEST_T_R = 50.0  # seconds; anything longer was meant as milliseconds
 _POINTS = 2**18  # placed at a time
 _CUT_SHORT = (OSError, EOFError, zlib.error, isal_zlib.error)
 _MALFORMED = (ImageFileError, HeaderDataError, Cifti2HeaderError, ExpatError, ParseError)
+
+
+FilePath = str | os.PathLike[str]
+GiftiPair = Sequence[FilePath | GiftiImage | None]  # (left, right)
+RunFile = FilePath | GiftiPair
+MapSource = FilePath | Nifti1Pair | Cifti2Image | GiftiPair  # a mask or an atlas, as a user gives it
+MapChoice = str | int | None  # one of a surface file's maps, by name or by number from 1
 
 
 @dataclass(frozen=True)
@@ -92,10 +102,45 @@ class Map(ABC):
         """`values`, which are shaped as this map's, at voxels of a scan. 0 where the map does not reach."""
 
 
-def as_float32(raw: np.ndarray, slope: float, intercept: float) -> np.ndarray:
-    if (slope, intercept) != (1, 0):
-        raw = raw * np.float64(slope)
-        raw += intercept
+class RawValues(NamedTuple):
+    """Where a NIfTI or CIFTI file keeps its values, and how they are scaled."""
+
+    offset: int
+    dtype: str
+    slope: float
+    intercept: float
+
+    @classmethod
+    def of(cls, image: Nifti1Pair | Cifti2Image) -> "RawValues":
+        data = image.dataobj
+        assert isinstance(data, ArrayProxy)
+        return cls(data.offset, data.dtype.str, float(data.slope), float(data.inter))
+
+    def scaled(self, raw: np.ndarray) -> np.ndarray:
+        if (self.slope, self.intercept) != (1, 0):
+            raw = raw * np.float64(self.slope)
+            raw += self.intercept
+        return as_float32(raw)
+
+    def check_size(self, path: str, kind: str, size: int, n_frames: int, n_cells: int) -> None:
+        """Refuse an uncompressed file of `size` bytes that holds fewer or more frames than its header says."""
+        frame_bytes = n_cells * np.dtype(self.dtype).itemsize
+        if size < (needed := self.offset + n_frames * frame_bytes):
+            raise damaged(path, kind, f"it has {size} of {needed} bytes")
+        if extra := (size - needed) // frame_bytes:
+            raise overlong(path, n_frames, n_frames + extra)
+
+
+class ImageAxis(NamedTuple):
+    """What an image to be written holds along its axis of maps or frames."""
+
+    names: list[str]
+    t_r: float | None  # seconds per frame, if it is a series
+    first_time: float
+    is_one_map: bool  # the values had no such axis
+
+
+def as_float32(raw: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):  # infinities are refused where they matter
         return raw.astype(np.float32, copy=False)
 
@@ -126,11 +171,11 @@ def overlong(name: str, n_frames: int, n_held: int) -> InputError:
     )
 
 
-def is_path(value: Any) -> bool:
+def is_path(value: object) -> TypeGuard[FilePath]:
     return isinstance(value, str | os.PathLike)
 
 
-def existing_file(path: Any) -> str:
+def existing_file(path: FilePath) -> str:
     """An absolute path that means the same on every worker. Links keep their names, which hold the type."""
     file = Path(os.path.expanduser(path)).absolute()
     if file.is_dir():
@@ -201,7 +246,7 @@ class SurfaceMap(Map):
         return sampled
 
 
-def choose_map(names: Sequence[str], choice: Any, name: str, what: str) -> int:
+def choose_map(names: Sequence[str], choice: MapChoice, name: str, what: str) -> int:
     """The index of the map that is chosen by name or by number, or of the only one."""
     if choice is None and len(names) == 1:
         return 0
@@ -218,7 +263,7 @@ def choose_map(names: Sequence[str], choice: Any, name: str, what: str) -> int:
     raise InputError(f"{name} holds {len(names)} maps ({maps}). {fix}")
 
 
-def nearest(values: np.ndarray, affine: Any, grid: dict[str, Any], cells: np.ndarray) -> np.ndarray:
+def nearest(values: np.ndarray, affine: np.ndarray, grid: Json, cells: np.ndarray) -> np.ndarray:
     """A volume's values at these cells of another grid, and 0 outside it."""
     to_map = np.linalg.solve(affine, grid["affine"])
     sampled = np.zeros(len(cells), values.dtype)

@@ -3,13 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dhyper.errors import InputError
-from dhyper.io.formats.base import existing_file
+from dhyper.io.formats.base import FilePath, existing_file
+from dhyper.store.schema import Json
 
 IMAGES = ("nii", "nii.gz")
 GIFTI = "func.gii"
@@ -41,7 +42,10 @@ _GENERIC = frozenset(
 )
 
 
-class File(NamedTuple):
+Filters = Mapping[str, object]  # by entity: a value, a list of them, or None for a file without that entity
+
+
+class BidsFile(NamedTuple):
     path: Path
     entities: dict[str, str]
     suffix: str
@@ -51,8 +55,7 @@ class File(NamedTuple):
     def get(self, key: str) -> str | None:
         return self.extension if key == "extension" else self.entities.get(key)
 
-    def matches(self, filters: Mapping[str, Any]) -> bool:
-        """Each filter is a value, a list of them, or None for a file without that entity."""
+    def matches(self, filters: Filters) -> bool:
         return all(
             any(_equal(key, self.get(key), value) for value in _options(wanted))
             for key, wanted in filters.items()
@@ -62,13 +65,13 @@ class File(NamedTuple):
 class Tree:
     """A BIDS data set. Each folder is listed once, and only if needed."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: FilePath) -> None:
         self.root = Path(os.path.expanduser(root)).absolute()
         if not self.root.is_dir():
             raise FileNotFoundError(f"There is no folder {self.root}.")
-        self._listed: dict[Path, list[File]] = {}
+        self._listed: dict[Path, list[BidsFile]] = {}
 
-    def runs(self) -> list[File]:
+    def runs(self) -> list[BidsFile]:
         folders = sorted([*self.root.glob("sub-*/func"), *self.root.glob("sub-*/ses-*/func")])
         return [
             file
@@ -78,12 +81,12 @@ class Tree:
         ]
 
     def applying(
-        self, run: File, suffixes: tuple[str, ...], extensions: tuple[str, ...], **changed: str
-    ) -> list[File]:
+        self, run: BidsFile, suffixes: tuple[str, ...], extensions: tuple[str, ...], **changed: str
+    ) -> list[BidsFile]:
         """The files that apply to a run of this or a derived tree, from the most general to the nearest."""
         entities = run.entities | changed
         parts = _subject_folders(run.path)
-        found: list[File] = []
+        found: list[BidsFile] = []
         for depth in range(len(parts) + 1):
             level = [
                 file
@@ -95,7 +98,7 @@ class Tree:
             found += sorted(level, key=lambda file: len(file.entities))
         return found
 
-    def of_scan(self, run: File, suffixes: tuple[str, ...]) -> list[File]:
+    def of_scan(self, run: BidsFile, suffixes: tuple[str, ...]) -> list[BidsFile]:
         """The tables beside a run that describe its very scan, whatever their `desc`. They are not inherited."""
         scan = run.entities.keys() - {*VERSIONS, "hemi"}
         return [
@@ -107,22 +110,22 @@ class Tree:
             and all(key == "desc" or run.get(key) == value for key, value in file.entities.items())
         ]
 
-    def file(self, path: Path) -> File | None:
+    def file(self, path: Path) -> BidsFile | None:
         """The run at this path, if it is named as BIDS names one."""
         files = self._files(path.parent) if "_bold." in path.name else []
         return next((file for file in files if file.path == path), None)
 
-    def sidecar(self, path: Path) -> dict[str, Any]:
+    def sidecar(self, path: Path) -> Json:
         """What an image inherits, and then what the JSON file of its own name says."""
         run = self.file(path)
         inherited = [file.path for file in self.applying(run, ("bold",), ("json",))] if run else []
         own = [path.with_name(_EXTENSION.sub(kept, path.name) + ".json") for kept in (r"\1", "")]
-        merged: dict[str, Any] = {}
+        merged: Json = {}
         for each in dict.fromkeys([*inherited, *filter(os.path.lexists, own)]):
             merged |= read_json(each)
         return merged
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> Json:
         """Its `dataset_description.json`. No run needs it, so one that cannot be read counts as empty."""
         with suppress(OSError, InputError):
             return read_json(self.root / "dataset_description.json")
@@ -132,7 +135,7 @@ class Tree:
         """The raw data set whose `derivatives` folder holds this tree, if there is one."""
         return [Tree(each.parent) for each in (self.root, self.root.parent) if each.name == "derivatives"]
 
-    def _files(self, folder: Path) -> list[File]:
+    def _files(self, folder: Path) -> list[BidsFile]:
         from nilearn.interfaces.bids import parse_bids_filename  # slow to import, and workers never need it
 
         if folder not in self._listed:
@@ -141,7 +144,7 @@ class Tree:
                 if "." in path.name.rpartition("_")[2]:
                     name = parse_bids_filename(path)
                     entities = {key: _plain(key, value or "") for key, value in name["entities"].items()}
-                    self._listed[folder].append(File(path, entities, name["suffix"], name["extension"]))
+                    self._listed[folder].append(BidsFile(path, entities, name["suffix"], name["extension"]))
         return self._listed[folder]
 
 
@@ -175,16 +178,16 @@ def _subject_folders(path: Path) -> tuple[str, ...]:
     return folders[own[-1] :] if own else ()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     try:
         return {} | json.loads(Path(existing_file(path)).read_bytes())
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not a JSON object ({error}). Repair it.") from None
 
 
-def paired(files: list[File], *, need_both: bool) -> list[File]:
+def paired(files: list[BidsFile], *, need_both: bool) -> list[BidsFile]:
     """The runs, with the two hemispheres of each GIFTI run as one."""
-    runs: dict[Any, dict[str | None, File]] = {}
+    runs: dict[Hashable, dict[str | None, BidsFile]] = {}
     for file in files:
         if file.extension == GIFTI:
             others = frozenset(item for item in file.entities.items() if item[0] != "hemi")
@@ -202,14 +205,14 @@ def paired(files: list[File], *, need_both: bool) -> list[File]:
     return [file for file in files if file.extension != GIFTI] + pairs
 
 
-def short_keys(filters: Any, what: str) -> dict[str, Any]:
+def short_keys(filters: object, what: str) -> dict[str, object]:
     """Filters under the keys that file names use."""
     if not isinstance(filters, Mapping):
         raise InputError(f"{what} must be {{entity: value}}, such as {{'session': '1'}}, not {filters!r}.")
     return {_SHORT.get(key) or key: value for key, value in filters.items()}
 
 
-def natural(text: str) -> list[Any]:
+def natural(text: str) -> list[int | str]:
     """A key that sorts 9 before 10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
 
@@ -218,11 +221,11 @@ def _plain(key: str, value: str) -> str:
     return str(int(value)) if key in _INDICES and value.isdecimal() else value
 
 
-def _options(wanted: Any) -> Any:
+def _options(wanted: object) -> Iterable[object]:
     return wanted if isinstance(wanted, list | tuple | set | range) else [wanted]
 
 
-def _equal(key: str, found: str | None, wanted: Any) -> bool:
+def _equal(key: str, found: str | None, wanted: object) -> bool:
     if found is None or wanted is None:
         return found is wanted or (key == "run" and found is None and _plain(key, str(wanted)) == "1")
     if not isinstance(wanted, str) and found.isdecimal():
@@ -238,7 +241,7 @@ def data_set_of(tree: Tree) -> str:
     return next(filter(None, (_identity(each.description()) for each in (tree, *tree.around()))), "")
 
 
-def _identity(description: Mapping[str, Any]) -> str:
+def _identity(description: Json) -> str:
     sources = _objects(description.get("SourceDatasets"))
     urls = [str(source.get("URL", "")) for source in sources]
     cited = [*(source.get("DOI") for source in sources), *urls, description.get("SourceDatasetsURLs")]
@@ -258,9 +261,9 @@ def _identity(description: Mapping[str, Any]) -> str:
     return ""
 
 
-def _objects(value: Any) -> list[dict[str, Any]]:
+def _objects(value: object) -> list[Json]:
     return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
 
 
-def _words(text: Any) -> list[str]:
+def _words(text: object) -> list[str]:
     return re.findall(r"[^\W_]+", text.casefold()) if isinstance(text, str) else []

@@ -1,22 +1,25 @@
-"""Reading a (left, right) pair of GIFTI files: runs a frame at a time, and maps."""
+"""A (left, right) pair of GIFTI files: reading runs a frame at a time, reading maps, and making images."""
 
 import re
 from collections.abc import Hashable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 from xml.etree.ElementTree import Element, iterparse
 
 import nibabel as nib
 import numpy as np
-from nibabel.gifti import GiftiDataArray
+from nibabel.gifti import GiftiDataArray, GiftiMetaData
 from nibabel.gifti.parse_gifti_fast import read_data_block
 from nibabel.nifti1 import intent_codes
 
-from dhyper.errors import InputError
+from dhyper.errors import InputError, warn
 from dhyper.io.formats.base import (
     LONGEST_T_R,
+    GiftiPair,
+    ImageAxis,
+    MapChoice,
     SurfaceMap,
     SurfaceScan,
     as_float32,
@@ -52,21 +55,25 @@ class GiftiScan(SurfaceScan):
 
     def frames(self) -> Iterator[np.ndarray]:
         for sides in zip(*(_frames(*file) for file in self.files), strict=True):
-            yield as_float32(np.concatenate(sides), 1, 0)
+            yield as_float32(np.concatenate(sides))
 
 
-def is_one(value: Any) -> bool:
+def is_one(value: object) -> bool:
     return isinstance(value, nib.GiftiImage) or (is_path(value) and str(value).lower().endswith(".gii"))
 
 
-def is_pair(value: Any) -> bool:
+def is_pair(value: object) -> TypeGuard[GiftiPair]:
     """(left, right), of which one may be None."""
     sides = value if isinstance(value, list | tuple) else []
     return len(sides) == 2 and any(map(is_one, sides)) and all(side is None or is_one(side) for side in sides)
 
 
-def open_scan(pair: tuple[Any, Any]) -> GiftiScan:
-    sides = {side: (path, _header(path, side)) for side, path in zip(HEMISPHERES, pair, strict=True) if path}
+def open_scan(pair: GiftiPair) -> GiftiScan:
+    sides = {
+        side: (str(path), _header(str(path), side))
+        for side, path in zip(HEMISPHERES, pair, strict=True)
+        if path
+    }
     files = tuple(sides.values())
     (path, first), (other_path, other) = files[0], files[-1]
     if len({tuple(re.findall(r"run[-_]?0*(\d+)", Path(each).name)) for each in (path, other_path)}) > 1:
@@ -80,15 +87,15 @@ def open_scan(pair: tuple[Any, Any]) -> GiftiScan:
     return GiftiScan(path, grid, first.n_frames, first.t_r if first.t_r == other.t_r else np.nan, (), files)
 
 
-def open_map(pair: tuple[Any, Any], what: str, choice: Any) -> SurfaceMap:
+def open_map(pair: GiftiPair, what: str, choice: MapChoice) -> SurfaceMap:
     values, labels, names = {}, list[dict[int, str]](), []
     for side, source in zip(HEMISPHERES, pair, strict=True):
         labels.append({})
         if source is None:
             continue
-        name = str(source if is_path(source) else source.get_filename() or "image")
+        name = str(source.get_filename() or "image" if isinstance(source, nib.GiftiImage) else source)
         with reading(name, "GIFTI", *_MALFORMED):
-            image: Any = nib.load(source) if is_path(source) else source
+            image = source if isinstance(source, nib.GiftiImage) else nib.GiftiImage.from_filename(source)
         metas = [image.meta, *(array.meta for array in image.darrays)]
         _check_side(name, side, [meta.get("AnatomicalStructurePrimary") for meta in metas])
         for array in image.darrays:
@@ -161,9 +168,33 @@ def _check_values(name: str, intent: Hashable, shape: tuple[int, ...], most_colu
         )
 
 
-def _check_side(name: str, side: str, stated: list[Any]) -> None:
+def _check_side(name: str, side: str, stated: list[str | None]) -> None:
     """Refuse a file whose metadata or name put it in the other hemisphere."""
     other = "Right" if side == HEMISPHERES[0] else "Left"
     named = rf"(^|_)hemi-{other[0]}[_.]|(^|\.){other[0].lower()}h\.|\.{other[0]}\."
     if f"Cortex{other}" in stated or re.search(named, Path(name).name):
         raise InputError(f"{name} is of the {other.lower()} hemisphere. Give GIFTI files as (left, right).")
+
+
+def cell_positions(grid: str, voxel_id: np.ndarray) -> tuple[np.ndarray, int]:
+    """Where these vertices stand in a frame of both hemispheres, and how many vertices it has."""
+    return voxel_id, sum(part["size"] for part in geometry.structures(grid))
+
+
+def make_image(data: np.ndarray, grid: str, axis: ImageAxis) -> tuple[nib.GiftiImage | None, ...]:
+    """A (left, right) pair of images of (frame, vertex) values."""
+    if data.dtype == np.float64:  # which GIFTI does not allow
+        with np.errstate(over="ignore"):
+            exact, data = data, data.astype(np.float32)
+        if lost := np.count_nonzero(~np.isclose(data, exact, rtol=1e-6, atol=0, equal_nan=True)):
+            warn(f"GIFTI holds float32, and {lost} values are too large or too small for it. Rescale them.")
+    intent = "NIFTI_INTENT_TIME_SERIES" if axis.t_r else "NIFTI_INTENT_NONE"
+    notes = [{"Name": name} | ({"TimeStep": repr(axis.t_r)} if axis.t_r else {}) for name in axis.names]
+    pair = dict.fromkeys(HEMISPHERES)
+    for part in geometry.structures(grid):
+        rows = data[:, part["offset"] : part["offset"] + part["size"]]
+        pair[part["name"]] = nib.GiftiImage(
+            meta=GiftiMetaData(AnatomicalStructurePrimary=part["name"].title().replace("_", "")),
+            darrays=[GiftiDataArray(row, intent, meta=note) for row, note in zip(rows, notes, strict=True)],
+        )
+    return tuple(pair.values())

@@ -1,12 +1,12 @@
-"""Reading NIfTI runs a frame at a time, and placing masks and atlases on their grid."""
+"""NIfTI: reading runs a frame at a time, placing masks and atlases on their grid, and making images."""
 
 import itertools
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import nibabel as nib
 import numpy as np
@@ -19,11 +19,11 @@ from nibabel.spatialimages import HeaderDataError
 from dhyper.errors import InputError
 from dhyper.io.formats.base import (
     LONGEST_T_R,
+    ImageAxis,
     Map,
     OnGrid,
+    RawValues,
     Scan,
-    as_float32,
-    damaged,
     nearest,
     overlong,
     reading,
@@ -31,16 +31,14 @@ from dhyper.io.formats.base import (
 from dhyper.store import geometry
 
 _SECONDS = {8: 1.0, 16: 1e-3, 24: 1e-6}  # by the time bits of `xyzt_units`
+_ALIGNED = 2  # NIfTI's code for a space that is not named
 
 
 @dataclass(frozen=True)
 class NiftiScan(Scan):
     shape: tuple[int, ...]
     data_file: str
-    offset: int
-    dtype: str
-    slope: float
-    intercept: float
+    raw: RawValues
 
     @property
     def n_cells(self) -> int:
@@ -51,27 +49,27 @@ class NiftiScan(Scan):
         return self.source, self.data_file
 
     def frames(self) -> Iterator[np.ndarray]:
-        raw = np.empty(self.n_cells, self.dtype)
-        opener: Any = igzip.open if self.data_file.lower().endswith(".gz") else ImageOpener
+        raw = np.empty(self.n_cells, self.raw.dtype)
+        opener: Callable = igzip.open if self.data_file.lower().endswith(".gz") else ImageOpener
         with reading(self.source, "NIfTI"), opener(self.data_file, "rb") as file:
-            file.read(self.offset)
+            file.read(self.raw.offset)
             for number in range(self.n_frames):
                 if file.readinto(raw.view(np.uint8).data) != raw.nbytes:
                     raise EOFError(f"it ends in frame {number} of {self.n_frames}")
-                yield as_float32(raw, self.slope, self.intercept)
+                yield self.raw.scaled(raw)
             # Reading to the end also makes gzip check its checksum.
             if extra := sum(len(rest) == raw.nbytes for rest in iter(lambda: file.read(raw.nbytes), b"")):
                 raise overlong(self.source, self.n_frames, self.n_frames + extra)
 
     def positions(self, voxel_id: np.ndarray) -> np.ndarray:
-        return np.ravel_multi_index(np.unravel_index(voxel_id, self.shape), self.shape, order="F")
+        return cell_positions(self.geometry, voxel_id)[0]
 
     def describe_voxel(self, voxel_id: int) -> str:
         return str(tuple(map(int, np.unravel_index(voxel_id, self.shape))))
 
 
 class NiftiMap(Map):
-    def __init__(self, image: Any, what: str, *, from_file: bool) -> None:
+    def __init__(self, image: nib.Nifti1Pair, what: str, *, from_file: bool) -> None:
         self.name = f"The {what} {image.get_filename() or 'image'}"
         if len(image.shape) < 3 or math.prod(image.shape[3:]) != 1:
             raise InputError(f"{self.name} has shape {image.shape}, and one volume is needed.")
@@ -90,24 +88,15 @@ class NiftiMap(Map):
         return nearest(values, self.affine, json.loads(scan.geometry), voxel_id)
 
 
-def is_image(value: Any) -> bool:
-    return isinstance(value, nib.Nifti1Pair)
-
-
-def open_scan(image: Any, path: str) -> NiftiScan:
-    shape, header, data = image.shape, image.header, image.dataobj
+def open_scan(image: nib.Nifti1Pair, path: str) -> NiftiScan:
+    shape, header = image.shape, image.header
     if len(shape) < 4 or math.prod(shape[4:]) != 1 or 0 in shape:
         raise InputError(f"{path} has shape {shape}, and a run is one 4-D file. Join its volumes first.")
     _check_real(image, path)
     affine, notes = _affine(header, path)
-    data_file = image.file_map["image"].filename
-    frame_bytes = math.prod(shape[:3]) * data.dtype.itemsize
-    needed = data.offset + shape[3] * frame_bytes
+    data_file, raw = str(image.file_map["image"].filename), RawValues.of(image)
     if data_file.lower().endswith((".nii", ".img")):
-        if (size := os.path.getsize(data_file)) < needed:
-            raise damaged(path, "NIfTI", f"it has {size} of {needed} bytes")
-        if extra := (size - needed) // frame_bytes:
-            raise overlong(path, shape[3], shape[3] + extra)
+        raw.check_size(path, "NIfTI", os.path.getsize(data_file), shape[3], math.prod(shape[:3]))
     return NiftiScan(
         source=path,
         geometry=geometry.volume(shape[:3], affine, code=int(header["sform_code"] or header["qform_code"])),
@@ -117,19 +106,16 @@ def open_scan(image: Any, path: str) -> NiftiScan:
         time_offset=float(str(header["toffset"])) * _SECONDS.get(int(header["xyzt_units"]) & 0x38, 1),
         shape=shape[:3],
         data_file=data_file,
-        offset=data.offset,
-        dtype=data.dtype.str,
-        slope=float(data.slope),
-        intercept=float(data.inter),
+        raw=raw,
     )
 
 
-def _check_real(image: Any, name: str) -> None:
-    if image.dataobj.dtype.kind not in "fiub":
-        raise InputError(f"{name} holds {image.dataobj.dtype} values, and real numbers are needed.")
+def _check_real(image: nib.Nifti1Pair, name: str) -> None:
+    if (dtype := cast(np.ndarray, image.dataobj).dtype).kind not in "fiub":
+        raise InputError(f"{name} holds {dtype} values, and real numbers are needed.")
 
 
-def _affine(header: Any, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
+def _affine(header: nib.Nifti1Header, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
     """The sform if it is valid, else the qform, and any warning."""
     forms = []
     for get in (header.get_sform, header.get_qform):
@@ -148,8 +134,32 @@ def _affine(header: Any, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
     return forms[0], ()
 
 
-def _t_r(header: Any) -> float:
+def _t_r(header: nib.Nifti1Header) -> float:
     step, unit = float(str(header["pixdim"][4])), int(header["xyzt_units"]) & 0x38
     if not unit and step != 1 and step < LONGEST_T_R:  # 1 without a unit is what writers put for "not set"
         unit = 8
     return round(step * _SECONDS[unit], 9) if unit in _SECONDS and step > 0 else np.nan
+
+
+def cell_positions(grid: str, voxel_id: np.ndarray) -> tuple[np.ndarray, int]:
+    """Where these voxels stand in a frame of the file, and how many cells it has."""
+    shape = json.loads(grid)["shape"]
+    return np.ravel_multi_index(np.unravel_index(voxel_id, shape), shape, order="F"), math.prod(shape)
+
+
+def make_image(frames: np.ndarray, grid: str, axis: ImageAxis) -> nib.Nifti1Image:
+    """An image of (frame, cell) values."""
+    box = json.loads(grid)
+    affine, code = np.array(box["affine"]), box.get("_code") or _ALIGNED
+    data = frames.reshape(-1, *box["shape"][::-1]).T
+    kind = nib.Nifti1Image if max(data.shape) < 2**15 else nib.Nifti2Image
+    image = kind(data[..., 0] if axis.is_one_map else data, affine)
+    image.header.set_sform(affine, code)
+    try:
+        image.header.set_qform(affine, code, strip_shears=False)
+    except HeaderDataError:
+        image.header.set_qform(None)  # it cannot hold a shear
+    image.header.set_xyzt_units("mm", "sec" if axis.t_r else None)
+    image.header["pixdim"][4] = axis.t_r or 1
+    image.header["toffset"] = axis.first_time
+    return image

@@ -5,10 +5,9 @@ the image lacks those frames or holds interpolated ones. Dummy scans are gone fr
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,8 +16,9 @@ from dhyper.errors import InputError
 from dhyper.io.confounds import read_columns
 from dhyper.io.formats import open_scan
 from dhyper.io.formats.base import Scan, existing_file
-from dhyper.io.formats.bids import File, Tree, Trees
+from dhyper.io.formats.bids import BidsFile, Tree, Trees
 from dhyper.io.tables import read_table
+from dhyper.store.schema import Json
 
 _DISPLACEMENT = "framewise_displacement"
 _LINK_ADVICE = 'Point DatasetLinks["preprocessed"] in dataset_description.json to the folder that XCP-D read'
@@ -61,7 +61,7 @@ class RestoredScan(Scan):
         return self.stored.describe_voxel(voxel_id)
 
 
-def restored(scan: Scan, trees: Trees, sidecar: Mapping[str, Any], *, has_events: bool) -> Scan:
+def restored(scan: Scan, trees: Trees, sidecar: Json, *, has_events: bool) -> Scan:
     """The scan as a RestoredScan, if a table of outliers lies beside it, or beside the target of a link."""
     sources = sidecar.get("Sources")
     sources = list(map(str, sources)) if isinstance(sources, list) else []
@@ -123,7 +123,7 @@ def check_none_cut(scans: Sequence[Scan], trees: Trees) -> None:
                 )
 
 
-def _runs(scan: Scan, trees: Trees) -> list[tuple[Tree, File]]:
+def _runs(scan: Scan, trees: Trees) -> list[tuple[Tree, BidsFile]]:
     """The scan's file and the targets of its link, as far as they are named as BIDS names a run."""
     return [(tree, run) for tree, path in trees.places(scan.paths[0]) if (run := tree.file(path))]
 
@@ -175,7 +175,7 @@ def _original_frames(tree: Tree, sources: list[str]) -> int | None:
     return None
 
 
-def _first_frame_moved(tree: Tree, run: File) -> bool | None:
+def _first_frame_moved(tree: Tree, run: BidsFile) -> bool | None:
     """A scan's true first frame has no displacement. If the first that is listed has one, some came before."""
     for file in tree.of_scan(run, ("motion",)):
         table = read_table(existing_file(file.path), "The table of motion")
