@@ -210,23 +210,7 @@ def compare(
     Writes comparison.tsv, comparison_scores.tsv and report.html into the folder OUT. A parameter goes to every
     method that has it.
     """
-    from dhyper.cli.job import (
-        alignment_report,
-        metric_title,
-        on_device,
-        show_comparison,
-        start_report,
-        training_on,
-    )
-    from dhyper.cli.results import (
-        COMPARISON,
-        COMPARISON_SCORES,
-        FOLD,
-        REPORT,
-        ResultsFolder,
-        name_of,
-        write_table,
-    )
+    from dhyper.cli import job, results
     from dhyper.metrics.comparison import Comparison
     from dhyper.metrics.folds import hold_out
     from dhyper.metrics.tables import summarise
@@ -235,28 +219,32 @@ def compare(
     if hold_out_runs and folds:
         raise click.UsageError("--hold-out-runs stands in for --folds. Give one of them.")
     estimators, data = make_estimators(methods, parameters), dhyper.open_study(study)
-    estimators = {name: training_on(estimator, device) for name, estimator in estimators.items()}
-    results = [COMPARISON, COMPARISON_SCORES, REPORT]
-    folder = ResultsFolder(out, results, overwrite=overwrite, command="compare", no_report=no_report)
-    report = start_report(data, no_report, draw_on or parameters["meshes"])
+    estimators = {name: job.training_on(estimator, device) for name, estimator in estimators.items()}
+    names = [results.COMPARISON, results.COMPARISON_SCORES, results.REPORT]
+    folder = results.ResultsFolder(out, names, overwrite=overwrite, command="compare", no_report=no_report)
+    report = job.start_report(data, no_report, draw_on or parameters["meshes"])
     cv: int | str | list = folds or "runs"
     if hold_out_runs:
         cv = [[data["run_name"].values[side] for side in hold_out(data, run_numbers(data, hold_out_runs))[0]]]
     with folder:
         with compute.running():
-            comparison = Comparison.plan(estimators, on_device(data, device), cv, metric, window, not no_null)
-            scores = comparison.run(folder.staging / FOLD, report.watch if report else None)
+            comparison = Comparison.plan(
+                estimators, job.on_device(data, device), cv, metric, window, not no_null
+            )
+            scores = comparison.run(folder.staging / results.FOLD, report.watch if report else None)
             if report:
                 report.finish()
         table, metric = summarise(scores), comparison.scorer.name
-        write_table(table.assign(metric=metric)[["metric", *table]], folder.staging / COMPARISON)
-        write_table(scores.set_index("method"), folder.staging / COMPARISON_SCORES)
+        results.write_table(
+            table.assign(metric=metric)[["metric", *table]], folder.staging / results.COMPARISON
+        )
+        results.write_table(scores.set_index("method"), folder.staging / results.COMPARISON_SCORES)
         rows = f"{counted(table['n_subjects'].max(), 'subject')}, in {counted(len(comparison.folds), 'fold')}"
-        facts = {"Metric": metric_title(metric, window), "Scored on": f"held-out rows of {rows}"}
+        facts = {"Metric": job.metric_title(metric, window), "Scored on": f"held-out rows of {rows}"}
         if report:
-            heading = f"Comparison of methods on {name_of(study)}"
-            folder.add_report(lambda: alignment_report(heading, facts, comparison, [scores], report))
-    show_comparison(facts, scores)
+            heading = f"Comparison of methods on {results.name_of(study)}"
+            folder.add_report(lambda: job.alignment_report(heading, facts, comparison, [scores], report))
+    job.show_comparison(facts, scores)
     show(folder.listed())
 
 
