@@ -32,6 +32,8 @@ class Survey(NamedTuple):
 
 
 class _Part(NamedTuple):
+    """What one block of columns holds."""
+
     runs: list[Moments]
     has_time: np.ndarray
     sample: np.ndarray

@@ -21,8 +21,8 @@ from dhyper.io.layout import (
     Layout,
     Timeline,
     check_no_repeated_run,
+    column_coordinates,
     count_regions,
-    placed_coordinates,
 )
 from dhyper.store.array import StoredArray, columns_of, open_arrays, stretches_of
 from dhyper.store.labels import check_spellings
@@ -78,7 +78,7 @@ def _append(staging: Staging, new: xr.Dataset, call: str) -> None:
     _check_alike(old, new)
     n_old, old_width = old.sizes["subject"], old.sizes["voxel"]
     groups = [_Group(each, first, *_matched(old, each)) for each, first in [(old, 0), (new, n_old)]]
-    keys = [_column_keys(each) for each in (old, new)]
+    keys = [_stored_keys(each) for each in (old, new)]
     layout = None  # while all keep their columns
     if not np.array_equal(keys[0], keys[1]):
         counts = [count_regions(keys[1][ids != PADDING]) for ids in fetch_rows(new["voxel_id"].data)]
@@ -203,8 +203,8 @@ def _matched(old: xr.Dataset, new: xr.Dataset) -> tuple[np.ndarray, np.ndarray]:
     return rows, pd.Index(new["scan"].values).get_indexer([run_of.get(run, 0) for run in old["scan"].values])
 
 
-def _column_keys(study: xr.Dataset) -> np.ndarray:
-    """Each column's region and structure, as `place_keys` counts them."""
+def _stored_keys(study: xr.Dataset) -> np.ndarray:
+    """Each column's region and structure, as `column_keys` counts them."""
     codes = pd.Index(STRUCTURES).get_indexer(study["structure"].values) if "structure" in study.coords else 0
     return study["voxel_region"].values.astype(np.int64) * len(STRUCTURES) + codes
 
@@ -241,7 +241,7 @@ def _coordinates(groups: list[_Group], layout: Layout | None) -> dict[str, np.nd
         rows, removed = coordinates["run"] == run, coordinates["confounds_removed"]
         removed[:, rows] = removed[:, rows].any(axis=1, keepdims=True)
     coordinates["subject"] = np.array(list(map(str, coordinates["subject"])), object)
-    return coordinates | (placed_coordinates(layout, names) if layout else {})
+    return coordinates | (column_coordinates(layout, names) if layout else {})
 
 
 def _copy(

@@ -88,7 +88,7 @@ def from_arrays(
     new_store = NewStore(store, "study", overwrite=overwrite)
     check_space(new_store.location, writer.study_bytes(*sizes), "Use a larger disk.")
 
-    with _near(list(arrays.values())), new_store:
+    with _scheduler_for(list(arrays.values())), new_store:
         writer.check_writer_memory(*sizes[1:3])
         usable = list(_survey(arrays, timeline, standardize, check_frames))
         if check_frames:
@@ -111,7 +111,7 @@ def from_arrays(
         return finish_study(new_store, coordinates, made_by)
 
 
-def _near(arrays: Sequence[Array]) -> AbstractContextManager[object]:
+def _scheduler_for(arrays: Sequence[Array]) -> AbstractContextManager[object]:
     """Arrays that the client holds are written from there: sending them to workers would only copy them."""
     if active_client() and not any(isinstance(array, da.Array) for array in arrays):
         return dask.config.set(scheduler="threads")

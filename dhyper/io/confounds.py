@@ -19,9 +19,8 @@ from dhyper.io.formats.base import Scan
 from dhyper.io.tables import Table, read_table, to_text
 from dhyper.store.schema import Json
 
-OLD_NAMES = {"x": "trans_x", "y": "trans_y", "z": "trans_z"}  # fMRIPrep's, before its version 1.2
-EXPANSIONS = ("_power2", "_derivative1", "_derivative1_power2")  # which it writes since 1.4
-
+_OLD_NAMES = {"x": "trans_x", "y": "trans_y", "z": "trans_z"}  # fMRIPrep's, before its version 1.2
+_EXPANSIONS = ("_power2", "_derivative1", "_derivative1_power2")  # which it writes since 1.4
 _MOTION = tuple(f"{kind}_{axis}" for kind in ("trans", "rot") for axis in "xyz")
 _EXPANDED = (*_MOTION, "csf", "white_matter", "global_signal")
 _DISPLACEMENT = "framewise_displacement"
@@ -102,7 +101,7 @@ def _column(table: Table, name: str) -> np.ndarray:
     if name in table.header:
         return table.numbers(table.header.index(name))
     wanted, *header = (
-        OLD_NAMES.get(each.lower(), each.lower()).replace("_", "") for each in (name, *table.header)
+        _OLD_NAMES.get(each.lower(), each.lower()).replace("_", "") for each in (name, *table.header)
     )
     if wanted in header:
         return table.numbers(header.index(wanted))
@@ -196,7 +195,7 @@ class ConfoundStrategy(NamedTuple):
         from nilearn.interfaces.fmriprep import load_confounds  # slow to import
 
         header = [_present_name(name) for name in table.header]
-        header += [f"{name}{end}" for name in _EXPANDED if name in header for end in EXPANSIONS]
+        header += [f"{name}{end}" for name in _EXPANDED if name in header for end in _EXPANSIONS]
         # nilearn chooses columns by name alone, and frames by these few.
         deciding = [name for name in header if "non_steady_state" in name]
         deciding += [_DISPLACEMENT, "std_dvars"] if "scrub" in self.components else []
@@ -216,7 +215,7 @@ class ConfoundStrategy(NamedTuple):
 
 def _present_name(name: str) -> str:
     """A column's name as fMRIPrep has spelled it since its version 1.2."""
-    return OLD_NAMES.get(name.lower()) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return _OLD_NAMES.get(name.lower()) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 @contextmanager

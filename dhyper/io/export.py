@@ -1,4 +1,4 @@
-"""Values over a study's voxels or regions, as an image in the format that the study came from."""
+"""Putting values over a study's voxels or regions in a brain, as an image in the format that the study came from."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -142,6 +142,7 @@ def image_format(geometry: str) -> str:
 
 
 def place(values: Values, study: VoxelSource, subject: Name | None) -> BrainValues:
+    """Find where in a brain the values belong. The arguments are those of `to_image`."""
     voxels = voxels_of(study, "study")
     values, subject = one_subject(labelled(values, voxels), None if subject is None else str(subject))
     known = [str(each) for each in np.atleast_1d(voxels["subject"].values)]
@@ -168,6 +169,7 @@ def place(values: Values, study: VoxelSource, subject: Name | None) -> BrainValu
 
 
 def labelled(values: Values, voxels: StudyLike) -> xr.DataArray:
+    """The values as a DataArray of real numbers over voxels or regions."""
     if isinstance(values, xr.Dataset):
         if len(values.data_vars) != 1:
             raise InputError(f"Choose one variable to export, of {listing(values.data_vars)}.")
@@ -199,6 +201,7 @@ def labelled(values: Values, voxels: StudyLike) -> xr.DataArray:
 
 
 def one_subject(values: xr.DataArray, subject: str | None) -> tuple[xr.DataArray, str | None]:
+    """One subject's values, with voxels or regions last, and whose they are if that is known."""
     if "subject" in values.coords or "subject" in values.dims:
         own = [str(each) for each in np.atleast_1d(values["subject"].values)]
         if subject is None and len(own) > 1:

@@ -42,7 +42,7 @@ from dhyper.store.location import StoreLike
 from dhyper.store.new_store import NewStore
 from dhyper.store.schema import Json
 
-T_R_TOLERANCE = 1e-3
+_T_R_TOLERANCE = 1e-3
 
 
 class _GivenRun(NamedTuple):
@@ -217,7 +217,7 @@ def _scan(trees: Trees, scan: Scan, t_r: float, *, has_events: bool) -> Scan:
     sidecar: Json = {}
     for file in reversed(dict.fromkeys(scan.paths)):  # the two hemispheres of a GIFTI run may share one
         sidecar |= next(filter(None, (tree.sidecar(path) for tree, path in trees.places(file))), {})
-    scan = timed(scan, sidecar, t_r, has_events=has_events)
+    scan = _with_timing(scan, sidecar, t_r, has_events=has_events)
     return restored(scan, trees, sidecar, has_events=has_events)
 
 
@@ -247,7 +247,7 @@ def _common_t_r(runs: Sequence[RunInput]) -> float:
     scans = sorted((run.scan for run in runs if not np.isnan(run.scan.t_r)), key=lambda scan: scan.t_r)
     if not scans:
         return np.nan
-    if scans[-1].t_r > scans[0].t_r * (1 + T_R_TOLERANCE):
+    if scans[-1].t_r > scans[0].t_r * (1 + _T_R_TOLERANCE):
         raise InputError(
             f"{scans[0].source} has {scans[0].t_r:g} s per frame and {scans[-1].source} has "
             f"{scans[-1].t_r:g} s, so their rows are not the same moments. "
@@ -281,8 +281,8 @@ def _paths(sources: Iterable[MapSource]) -> list[str]:
     return list(dict.fromkeys(file for file in files if isinstance(file, str)))[:8]
 
 
-def timed(scan: Scan, sidecar: Json, given_t_r: float, *, has_events: bool) -> Scan:
-    """The scan with its true `t_r` and `time_offset`. `given_t_r` is the user's, or NaN."""
+def _with_timing(scan: Scan, sidecar: Json, given_t_r: float, *, has_events: bool) -> Scan:
+    """The scan with the `t_r` and `time_offset` of its sidecar, else its header. `given_t_r` is the user's, or NaN."""
     t_r, offset, notes = given_t_r, scan.time_offset, scan.notes
     if np.isnan(t_r):
         if "VolumeTiming" in sidecar:
@@ -316,5 +316,5 @@ def _unit_error(t_r: float, in_header: float) -> float | None:
     """The factor that corrects the header's times, if they are right but for their unit."""
     factors = (1, 1e3, 1e-3, 1e6)
     return next(
-        (each for each in factors if math.isclose(t_r, each * in_header, rel_tol=T_R_TOLERANCE)), None
+        (each for each in factors if math.isclose(t_r, each * in_header, rel_tol=_T_R_TOLERANCE)), None
     )

@@ -31,10 +31,10 @@ from dhyper.io.layout import (
     Layout,
     Timeline,
     check_no_repeated_run,
+    column_coordinates,
+    column_keys,
     count_regions,
     grid_coordinates,
-    place_keys,
-    placed_coordinates,
 )
 from dhyper.io.scratch import BATCH_BYTES, ScanSummary, ScratchFile, copy_scan, finished, read_columns
 from dhyper.io.voxels import Atlas, FixedVoxels, choose_voxels
@@ -81,7 +81,7 @@ class _Checked(NamedTuple):
     key: str  # differs for other input
     censored: list[tuple[int, ...]]  # by run
     lost: list[str]  # the runs that are wholly censored
-    counts: dict[int, int]  # of voxels, by `place_keys`
+    counts: dict[int, int]  # of voxels, by `column_keys`
     regions: set[int]
     atlas_regions: list[int]
     notes: list[str]
@@ -107,7 +107,7 @@ def ingest(
         fixed = [built(partial, join, own.blocks()) for own in like.voxel_id] if like else []
         checked = _check_subjects(subjects, fixed or [None] * len(subjects), folder)
         layout = Layout.fitting(each.counts for each in checked)
-        columns = like.coordinates if like else placed_coordinates(layout, region_names)
+        columns = like.coordinates if like else column_coordinates(layout, region_names)
         _warn_of_regions(subjects, checked, region_names)
         sizes = (len(subjects), timeline.n_times, len(columns["voxel_region"]), len(timeline.runs))
         writer.check_writer_memory(*sizes[1:3])
@@ -237,7 +237,7 @@ def _check_subject(subject: SubjectInput, fixed: LoadIds | None, scratch: Locati
     if fixed is not None:
         return _Checked(tokenize(subject.id, parts, fixed()), censored, lost, {}, set(), [], [])
     voxels = choose_voxels(subject.id, [run.scan for run in subject.runs], subject.masks, subject.atlas)
-    keys = place_keys(subject.geometry, voxels.ids, voxels.region)
+    keys = column_keys(subject.geometry, voxels.ids, voxels.region)
     key = tokenize(subject.id, parts, voxels.ids, keys)
     write_arrays(_voxels_file(scratch, key), {"ids": voxels.ids, "keys": keys})
     regions = set(np.unique(voxels.region).tolist())

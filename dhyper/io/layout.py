@@ -159,13 +159,13 @@ def structure_codes(geometry: str, voxel_id: np.ndarray) -> np.ndarray:
     return np.append(codes, 0)[find_rows(ids, voxel_id)]
 
 
-def place_keys(geometry: str, voxel_id: np.ndarray, region: np.ndarray) -> np.ndarray:
-    """What to lay columns out by, so that each lies in one region and one structure for all subjects."""
+def column_keys(geometry: str, voxel_id: np.ndarray, region: np.ndarray) -> np.ndarray:
+    """Each voxel's region and structure as one number. Sorted by it, a column has the same of both in everyone."""
     return region.astype(np.int64) * len(STRUCTURES) + structure_codes(geometry, voxel_id)
 
 
-def placed_coordinates(layout: Layout, names: Mapping[int, str]) -> dict[str, np.ndarray]:
-    """The coordinates over voxels and regions, for a layout of `place_keys`."""
+def column_coordinates(layout: Layout, names: Mapping[int, str]) -> dict[str, np.ndarray]:
+    """The coordinates over voxels and regions, for a layout of `column_keys`."""
     regions, codes = np.divmod(layout.regions, len(STRUCTURES))
     coordinates = Layout(tuple(regions.tolist()), layout.widths).coordinates(names)
     return coordinates | ({"structure": np.repeat(STRUCTURES[codes], layout.widths)} if codes.any() else {})

@@ -39,9 +39,8 @@ class ScratchFile(NamedTuple):
     def plan(
         cls, path: Location, first_row: int, n_rows: int, n_voxels: int, tile_width: int
     ) -> "ScratchFile":
-        return cls(
-            path, first_row, n_rows, n_voxels, tile_width, min(max(BATCH_BYTES // (4 * n_voxels), 1), n_rows)
-        )
+        batch_rows = min(max(BATCH_BYTES // (4 * n_voxels), 1), n_rows)
+        return cls(path, first_row, n_rows, n_voxels, tile_width, batch_rows)
 
     def read(self, columns: slice, into: np.ndarray) -> None:
         """Fill the first rows of `into` with one chunk's columns."""

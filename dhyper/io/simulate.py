@@ -101,6 +101,7 @@ def _timeline(parameters: _Parameters, n_subjects: int, n_runs: int) -> Timeline
 
 
 def _block(parameters: _Parameters, subject: int, columns: slice) -> np.ndarray:
+    """One chunk of a subject's values, the same whether the study is stored or lazy."""
     n_times, n_voxels, n_components = (
         parameters.n_times,
         columns.stop - columns.start,

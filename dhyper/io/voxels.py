@@ -70,12 +70,12 @@ def read_atlases(
         raise InputError("atlas_map chooses among the maps of a CIFTI or GIFTI atlas, and this one is NIfTI.")
     elif names is None:
         names = {}
-        for table in dict.fromkeys(filter(None, (names_beside(atlas.source) for atlas in atlases))):
-            merge_names(names, read_region_names(table).items(), table)
+        for table in dict.fromkeys(filter(None, (_names_beside(atlas.source) for atlas in atlases))):
+            _merge_names(names, read_region_names(table).items(), table)
     return [by_identity[id(source)] for source in sources], names
 
 
-def merge_names(names: dict[int, str], more: Iterable[tuple[int, str]], source: str) -> None:
+def _merge_names(names: dict[int, str], more: Iterable[tuple[int, str]], source: str) -> None:
     for region, name in more:
         if names.setdefault(region, name) != name:
             raise InputError(
@@ -98,7 +98,7 @@ def _part_hemispheres(
         for names, rows, side in sides:
             table = image.labels[side] if given is None else given
             used = np.setdiff1d(ids[rows], [0]).tolist()
-            merge_names(names, [(region, table.get(region, "")) for region in used], image.name)
+            _merge_names(names, [(region, table.get(region, "")) for region in used], image.name)
         largest = max(largest, int(ids.max()), *image.labels[0], *image.labels[1])
     shared, offset = sorted(left.keys() & right.keys()), 10 ** len(str(largest))
     if shared and offset + largest >= 2**31:
@@ -114,7 +114,7 @@ def _part_hemispheres(
     return tuple(shared), offset if shared else 0, {region: name for region, name in names.items() if name}
 
 
-def names_beside(atlas: MapSource) -> str | None:
+def _names_beside(atlas: MapSource) -> str | None:
     """The table that lies beside an atlas's file, named as BIDS or MRIcron name it."""
     if not is_path(atlas):
         return None
@@ -161,6 +161,8 @@ def read_region_names(source: RegionNames) -> dict[int, str]:
 
 
 class Voxels(NamedTuple):
+    """The voxels that one subject keeps, with the region of each."""
+
     ids: np.ndarray
     region: np.ndarray
     atlas_regions: list[int]  # also those that no voxel fell in
@@ -233,7 +235,7 @@ def _misses(image: Map, target: str, subject: str, scan: Scan) -> InputError:
 
 
 class FixedVoxels(NamedTuple):
-    """What `like` fixes. The lists follow the new study's subjects."""
+    """The voxels and regions that `like` fixes. The lists follow the new study's subjects."""
 
     geometry: list[str]
     voxel_id: list[Stream]
@@ -255,12 +257,13 @@ def voxels_of(given: VoxelSource, what: str) -> StudyLike:
 
 
 def read_like(like: VoxelSource, subjects: Sequence[str], grids: Sequence[str]) -> FixedVoxels:
+    """The voxels of `like` for these subjects, who must be on its grids."""
     voxels = voxels_of(like, "like")
     known = [str(subject) for subject in np.atleast_1d(voxels["subject"].values)]
     geometries = [str(grid) for grid in np.atleast_1d(voxels["geometry"].values)]
     voxel_id = voxels["voxel_id"].transpose(..., "voxel").data.reshape(len(known), -1)
     new = [subject for subject in subjects if subject not in known]
-    if new and not _alike(geometries, voxel_id):
+    if new and not _same_voxels(geometries, voxel_id):
         raise InputError(
             f"like has no subject {listing(new)}, and its own subjects differ in their voxels. "
             "Leave the new subjects out, or ingest them with a mask."
@@ -289,7 +292,7 @@ def _structure(geometries: list[str], voxel_id: Array) -> np.ndarray:
     return STRUCTURES[np.where(mixed, 0, common)]
 
 
-def _alike(geometries: list[str], voxel_id: Array) -> bool:
+def _same_voxels(geometries: list[str], voxel_id: Array) -> bool:
     rows = fetch_rows(voxel_id)
     first = next(rows)
     return all(same_grid(grid, geometries[0]) for grid in geometries) and all(
