@@ -13,7 +13,6 @@ import pandas as pd
 import xarray as xr
 from dask import delayed
 from nibabel.affines import apply_affine
-from nibabel.spatialimages import SpatialImage
 from scipy import sparse
 
 from dhyper.core.arrays import to_host
@@ -23,6 +22,7 @@ from dhyper.core.subjects import BlockReader, Subjects
 from dhyper.core.tasks import compute, lazy_array, share
 from dhyper.errors import InputError, listing, warn
 from dhyper.io.formats import check_map, is_surface, open_map
+from dhyper.io.formats.base import MapSource
 from dhyper.io.formats.nifti import NiftiMap, nearest
 from dhyper.io.voxels import read_atlases
 from dhyper.store import geometry
@@ -33,7 +33,7 @@ MATRIX_DIMS = ("subject", "row", "column")
 _BYTES_PER_CELL = 24
 _LEAST_SHARE = 0.5  # of a standard voxel's interpolation weights that must fall on present voxels
 
-Image = str | os.PathLike[str] | SpatialImage
+Image = MapSource
 Transforms = xr.DataArray | Mapping[str, np.ndarray]  # (subject, row, column)
 RegionNames: TypeAlias = Mapping[int, str] | Sequence[str] | str | os.PathLike[str] | pd.DataFrame | None
 
