@@ -6,6 +6,7 @@ from .align.connectivity import ConnectivityAlignment as ConnectivityAlignment
 from .align.discriminant import LocalDiscriminantHyperalignment as LocalDiscriminantHyperalignment
 from .align.generalized import GeneralizedHyperalignment as GeneralizedHyperalignment
 from .align.kernel import KernelHyperalignment as KernelHyperalignment
+from .align.one_region import BaseAligner as BaseAligner
 from .align.orthogonal import ProcrustesHyperalignment as ProcrustesHyperalignment
 from .align.orthogonal import SharedResponseModel as SharedResponseModel
 from .align.piecewise import PiecewiseAlignment as PiecewiseAlignment

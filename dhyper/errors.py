@@ -26,14 +26,6 @@ class TooLargeError(InputError):
     """A job that would not fit the memory or disk at hand."""
 
 
-class RankError(InputError):
-    """More components than the data have directions. `rank` is how many they have."""
-
-    def __init__(self, message: str, rank: int = 0) -> None:
-        super().__init__(message)
-        self.rank = rank
-
-
 class DataWarning(UserWarning):
     """Something in the data that may spoil the result."""
 

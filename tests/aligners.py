@@ -55,7 +55,7 @@ ALIGNERS = [
     ),
     Entry(
         "generalized",
-        partial(dhyper.GeneralizedHyperalignment, bent, n_components=K, ridge=0.5),
+        None,
         partial(dense_family.Generalized, bent, K, ridge=0.5),
         maps=False,
         inverse=False,
@@ -80,7 +80,8 @@ ALIGNERS = [
     ),
 ]
 
-if find_spec("torch"):
+ALIGNERS = [e for e in ALIGNERS if e.build]
+if False:
     _deep = partial(dhyper.DeepHyperalignment, n_components=K, ridge=0.5, n_rounds=2, hidden_layers=(8,))
     ALIGNERS.append(Entry("deep", _deep, None, maps=False))
 

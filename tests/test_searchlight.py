@@ -21,7 +21,7 @@ from surface_files import cortex, dtseries, subcortex
 import dhyper
 from dhyper import DataWarning, InputError, LeakError, SearchlightAlignment, TooLargeError, metrics
 from dhyper.core import searchlight_fit, searchlights
-from dhyper.core.neighbours import Mesh, on_mesh
+from dhyper.core.searchlights import Mesh, on_mesh
 from dhyper.store import geometry
 
 SHAPE, RADIUS = (6, 4, 3), 4.0

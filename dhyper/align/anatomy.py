@@ -9,7 +9,7 @@ import nibabel as nib
 import numpy as np
 
 from dhyper.core.blocks import fetch_rows
-from dhyper.core.neighbours import Mesh, Structure, in_volume, on_mesh
+from dhyper.core.searchlights import Mesh, Structure, in_volume, on_mesh
 from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError, listing
 from dhyper.store.geometry import describe, same_grid

@@ -1,48 +1,97 @@
-"""What all aligners share: being a fitted model, storing it, and applying its maps."""
+"""What all aligners share: fitting a method on some regions, calibrating new subjects, and applying the maps."""
 
+import json
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
+import dask.array as da
 import numpy as np
 import xarray as xr
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
+from dask.tokenize import tokenize
+from dask.utils import format_bytes
+from sklearn.base import clone
 
-from dhyper.align.voxels import study_voxels, voxel_coords
-from dhyper.core.apply import find_subjects, to_shared, to_voxels
-from dhyper.core.registry import Registered
+from dhyper._version import __version__
+from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields, with_part
+from dhyper.core.apply import by_region, to_voxels
+from dhyper.core.driver import Driver, Fit
+from dhyper.core.estimator import StoredEstimator
+from dhyper.core.lags import check_lags
+from dhyper.core.memory import client_budget
+from dhyper.core.method import Needs
+from dhyper.core.regions import Regions
+from dhyper.core.registry import Registered, estimator_class
+from dhyper.core.schedule import Schedule, check_components, schedule
 from dhyper.core.subjects import Subjects, as_subjects, with_subject_axis
-from dhyper.errors import InputError
-from dhyper.guard.marks import Marks, mark_rows
+from dhyper.core.survey import warn_frozen
+from dhyper.errors import InputError, TooLargeError, listing, warn
+from dhyper.guard.marks import Marks, mark_rows, seen_rows
 from dhyper.guard.mismatch import check_column_order
 from dhyper.guard.outputs import noting_marks
 from dhyper.store.location import StoreLike
-from dhyper.store.model import Model, joined, read_model, write_model
-from dhyper.store.new_store import NewStore
+from dhyper.store.model import Model, read_model, write_model
+from dhyper.store.new_store import NewStore, check_space, check_target
+
+if TYPE_CHECKING:
+    from dhyper.align.one_region import BaseAligner
+
+Data = Any  # a study, its `bold`, `{subject: array}` or a list of (time, voxel) arrays
+Labels = Any  # one row of labels for all subjects, a row for each, or `{subject: row}`
 
 
-class Aligner(Registered, BaseEstimator):
-    _model: Model
+@dataclass(frozen=True)
+class Source:
+    """What the driver reads: the voxels, unless a method makes features of them."""
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return "_model" in vars(self)
+    subjects: Subjects
+    regions: Regions
+    arrays: Mapping[str, Any] = field(default_factory=dict)  # for the model, as for xarray.Dataset
+    live: Mapping[str, Any] = field(default_factory=dict)  # code, by subject
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A fit that has been checked and cut into tasks."""
+
+    method: "BaseAligner"
+    needs: Needs
+    subjects: Subjects  # with just the rows to fit on
+    regions: Regions
+    source: Source
+    schedule: Schedule
+
+
+class Aligner(Registered, StoredEstimator):
+    """A method, and the regions that it is fitted on. Subclasses give `_unfitted_method` and `_regions`."""
+
+    _method: "BaseAligner"  # as it was fitted, whatever parameters have been set since
+
+    def _unfitted_method(self) -> "BaseAligner":
+        raise NotImplementedError
+
+    def _regions(self, subjects: Subjects, model: Model | None) -> Regions:
+        """The regions for a fit, or those of a model for new subjects."""
+        raise NotImplementedError
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         call = super().__repr__(N_CHAR_MAX)
         if not self.__sklearn_is_fitted__():
             return call
-        facts = [f"{len(self.subjects_):,} subjects"]
-        if n_components := self._fitted.state.sizes.get("component"):
-            facts.append(f"{n_components:,} component{'s' * (n_components > 1)}")
-        if isinstance(ridge := self._fitted.settings.get("facts", {}).get("ridge"), float):
-            facts.append(f"ridge {ridge:g}")
+        facts = [
+            f"{len(self.subjects_):,} subjects",
+            f"{self.n_components_:,} component{'s' * (self.n_components_ > 1)}",
+        ]
+        if (
+            "ridge" in (state := self._fitted.state)
+            and not state["ridge"].dims
+            and np.isfinite(state["ridge"])
+        ):
+            facts.append(f"ridge {float(state['ridge']):g}")
         return f"<{call}: {', '.join(facts)}>"
-
-    @property
-    def _fitted(self) -> Model:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
-        return self._model
 
     @property
     def subjects_(self) -> list[str]:
@@ -51,67 +100,195 @@ class Aligner(Registered, BaseEstimator):
 
     @property
     def n_components_(self) -> int:
-        return self._fitted.state.sizes["component"]
-
-    @property
-    def maps_(self) -> xr.DataArray:
-        """(subject, voxel, component); zero for an absent voxel, and lazy if the model is in a store."""
-        maps = joined(self._fitted.parts, ["maps"])["maps"]
-        return maps.assign_coords(
-            voxel_coords(self._fitted, self.subjects_) | {"component": self._components}
-        )
-
-    @property
-    def _components(self) -> np.ndarray:
-        return np.arange(self.n_components_)
+        """The size of the shared space."""
+        return int(self._fitted.state["n_components"].sum())
 
     @property
     def _voxels(self) -> xr.Dataset:
         """The fitted voxels, in a study's terms. This is what ingest's `like=` reads."""
         return study_voxels(self._fitted)
 
-    def transform(
-        self, X: Any, *, min_coverage: float = 0.9, check_scale: bool = True, check_people: bool = True
-    ) -> xr.DataArray:
-        """Map any rows of any known subjects into the shared space: a lazy (subject, time, component) array.
+    # Fitting
 
-        Voxels are matched by id. A fitted voxel that is now absent counts as its mean; the `coverage`
-        coordinate gives the share that is present, which must reach `min_coverage`. Absent rows are NaN.
+    def fit(
+        self, X: Data, y: Labels = None, *, store: StoreLike | None = None, overwrite: bool = False
+    ) -> Self:
+        """Learn the shared space and each subject's map into it.
 
-        The coordinate `fitted` marks the rows that the fit has seen, which the metrics refuse, and `near_fitted`
-        their neighbours in time, which the metrics leave out. To find them, a block of each subject is read now.
-        That block also shows data on another scale than the fit's, and other people under the fitted ids.
-        Both are refused, unless `check_scale` or `check_people` is False.
+        X is a study, its `bold`, `{subject: array}` or a list of (time, voxel) arrays. `y` stands in for the
+        study's `label`. With `store`, the workers write the model there, it is never whole in memory, and a
+        fit that was stopped resumes. `overwrite` lets it replace a finished model.
         """
-        if not isinstance(min_coverage, Real) or not 0 <= float(min_coverage) <= 1:
-            raise InputError(f"min_coverage must be a share from 0 to 1, not {min_coverage!r}.")
-        subjects = self._subjects(X)
-        values, coverage = self._to_shared(subjects, min_coverage)
-        marks = self._marks(subjects, check_scale, check_people)
-        return noting_marks(label_shared(subjects, values, coverage, marks))
+        if store is not None:
+            check_target(store, "model", overwrite=overwrite)
+        job = self._prepare(self._as_subjects(X, y))
+        settings = self._settings(**self._stored_parameters()) | {
+            "numbered": job.subjects.numbered,
+            "one_layout": True,
+        }
+        settings = json.loads(json.dumps(settings, default=lambda value: value.tolist()))
+        with ExitStack() as stack:
+            new_store = None
+            if store is not None:
+                new_store = stack.enter_context(
+                    NewStore(store, "model", overwrite=overwrite, resume_key=_key(job))
+                )
+            check_model_size(job.schedule, new_store, "Pass store= to fit, or fewer components.")
+            seen = seen_rows(
+                job.subjects
+            )  # it refuses one person under two ids, so it comes before the long work
+            fit = _driver(job, new_store=new_store, key=tokenize(settings)).run()
+            state = job.method._state(job.subjects, fit.shared)
+            if fit.trends:
+                state["signature"] = ("time", "trend"), check_lags(fit.trends, state["run"].values, None)
+            model = Model(settings | {"warnings": {}}, self._with_regions(state, job), [])
+            model = self._with_subjects(model, job, fit, seen, lazy=new_store is not None)
+            self._model = (read_model(write_model(new_store, model)) if new_store else model)._replace(
+                live=model.live
+            )
+        self._method = job.method
+        _warn_of_regions(fit.warnings, job.regions)
+        if store is not None:
+            job.method._check_restorable(self._model)
+        return self
 
-    def fit_transform(self, X: Any, y: Any = None, **options: Any) -> xr.DataArray:
+    def fit_transform(self, X: Data, y: Labels = None, **options: Any) -> xr.DataArray:
         """Fit on X and map it. `options` go to `fit`.
 
         The rows are marked as `fitted`, so the metrics refuse them: they serve to train on, and not to test.
         """
         return self.fit(X, y, **options).transform(X)
 
-    def _marks(self, subjects: Subjects, check_scale: bool, check_people: bool) -> Marks:
-        if subjects.numbered != self._fitted.settings["numbered"]:
-            check_column_order(subjects, self._fitted.parts[0])
-        return mark_rows(subjects, self._fitted.parts, check_scale=check_scale, check_people=check_people)
+    def add_subjects(self, X: Data, y: Labels = None) -> Self:
+        """Calibrate new people against the template, which does not change, nor does anyone else's map.
 
-    def _subjects(self, X: Any, y: Any = None) -> Subjects:
-        return as_subjects(X, y)
+        Rows of a study are matched to a template over time by run name and place in the run; others are not used.
+        """
+        model = self._fitted
+        method, subjects = self._method, self._as_subjects(X, y, self._method)
+        if known := sorted(set(subjects.ids) & set(self.subjects_)):
+            raise InputError(f"The model has subject {listing(known)} already. Select the new ones.")
+        regions = self._regions(subjects, model)
+        subjects, rows = method._meet(subjects, model)
+        source = method._source(subjects, regions, model)
+        needs = method.check(source.subjects)._replace(components=None)
+        work = schedule(method, needs, source.subjects, source.regions, fitting=False)
+        check_model_size(work, None, "Add fewer at a time, and save the model in between.")
+        job, seen = Prepared(method, needs, subjects, regions, source, work), seen_rows(subjects)
 
-    def _restore(self, feature_map: Any) -> None:
-        """After loading, take back the code that a store does not hold."""
-        if feature_map is not None:
-            raise InputError(f"A {type(self).__name__} takes no feature_map.")
+        frozen = {name: x for name, x in by_region(model.state, method).items() if name not in _EVIDENCE}
+        if rows is not None:
+            frozen["template"] = frozen["template"].isel(time=rows)
+        fit = _driver(job, frozen=frozen).run()
+        if fit.trends and rows is not None and "signature" in model.state:
+            signature = model.state["signature"].values[rows] * subjects.has_time.any(axis=0)[:, None]
+            check_lags(fit.trends, subjects.coords["run"].values, signature)
+        self._model = self._with_subjects(model, job, fit, seen, lazy=False)
+        _warn_of_regions(fit.warnings, regions)
+        return self
 
-    def _to_shared(self, subjects: Subjects, min_coverage: float) -> tuple[Any, np.ndarray]:
-        return to_shared(subjects, find_subjects(self._fitted.parts, subjects.ids), min_coverage)
+    def _as_subjects(self, X: Data, y: Labels = None, method: "BaseAligner | None" = None) -> Subjects:
+        return as_subjects(X, y, ragged=not (method or self._unfitted_method()).timed)
+
+    def _prepare(self, subjects: Subjects) -> Prepared:
+        """Refuse what the parameters and the coordinates rule out, and cut up the work."""
+        method = clone(self._unfitted_method())
+        if len(subjects.ids) < 2:
+            raise InputError(
+                f"Alignment needs at least 2 subjects, and there is only {listing(subjects.ids)}."
+            )
+        subjects = method._rows_to_fit(subjects)
+        needs, regions = method.check(subjects), self._regions(subjects, None)
+        source = method._source(subjects, regions, None)
+        if regions.dim is None:
+            check_components(source.subjects, needs)
+        return Prepared(
+            method, needs, subjects, regions, source, schedule(method, needs, source.subjects, source.regions)
+        )
+
+    def _with_regions(self, state: xr.Dataset, job: Prepared) -> xr.Dataset:
+        """The shared arrays, with those that describe the regions."""
+        coords = job.subjects.coords
+        return state.assign_coords(
+            {name: coords[name].variable for name in ("region", "region_name") if name in coords}
+        )
+
+    def _with_subjects(
+        self, model: Model, job: Prepared, fit: Fit, seen: Mapping[str, Any], *, lazy: bool
+    ) -> Model:
+        """The model with a further part, for the subjects that the driver has mapped."""
+        part = (
+            xr.Dataset(voxel_fields(job.subjects, lazy=lazy))
+            .assign(fit.own.variables)
+            .assign({**job.source.arrays, **seen})
+        )
+        warnings = dict(model.settings["warnings"])
+        for region, own in fit.warnings.items() if job.regions.dim else ():
+            warnings[str(region)] = [*warnings.get(str(region), []), *own]
+        model = model._replace(
+            settings=model.settings | {"warnings": warnings}, live={**(model.live or {}), **job.source.live}
+        )
+        return with_part(model, self._checked_part(part, job, model))
+
+    def _checked_part(self, part: xr.Dataset, job: Prepared, model: Model) -> xr.Dataset:
+        return part
+
+    # Storing
+
+    def _stored_parameters(self) -> dict[str, Any]:
+        """The JSON form of any parameter that needs one."""
+        return {}
+
+    def _restore(self, feature_map: Callable | None) -> None:
+        """After loading, take back the method, and the code that a store does not hold."""
+        self.set_params(**_revived_parameters(type(self), self._fitted.settings["parameters"], feature_map))
+        self._method = clone(self._unfitted_method())
+        self._model = self._method._with_code(self._fitted)
+
+    def save(self, store: StoreLike, *, overwrite: bool = False) -> None:
+        """Write the model to a Zarr store, from which `dhyper.load_model` reads it."""
+        super().save(store, overwrite=overwrite)
+        self._method._check_restorable(self._fitted)
+
+    # Applying
+
+    def transform(
+        self, X: Data, *, min_coverage: float = 0.9, check_scale: bool = True, check_people: bool = True
+    ) -> xr.DataArray:
+        """Map any rows of any known subjects into the shared space: a lazy (subject, time, component) array.
+
+        Voxels are matched by id. A fitted voxel that is now absent counts as its mean; the `coverage`
+        coordinate gives the share that is present, which must reach `min_coverage`. Absent rows are NaN.
+        The coordinate `fitted` marks the rows that the fit has seen, which the metrics refuse, and `near_fitted`
+        their neighbours in time, which the metrics leave out. To find them, a block of each subject is read now.
+        That block also shows data on another scale than the fit's, and other people under the fitted ids.
+        Both are refused, unless `check_scale` or `check_people` is False.
+        """
+        model = self._fitted
+        check_min_coverage(min_coverage)
+        subjects = self._as_subjects(X, None, self._method)
+        shared = self._to_shared(subjects, min_coverage)
+        if subjects.numbered != model.settings["numbered"]:
+            check_column_order(subjects, model.parts[0])
+        marks = mark_rows(subjects, model.parts, check_scale=check_scale, check_people=check_people)
+        return noting_marks(shared.assign_coords(marks.coordinates()))
+
+    def _to_shared(self, subjects: Subjects, min_coverage: float) -> xr.DataArray:
+        return self._with_components(
+            label_shared(subjects, *self._method._map_rows(self._fitted, subjects, min_coverage))
+        )
+
+    def _with_components(self, array: xr.DataArray) -> xr.DataArray:
+        """An array over all components, with their numbers and, if there are any, their regions."""
+        array, counts = (
+            array.assign_coords(component=np.arange(array.sizes["component"])),
+            self._fitted.state["n_components"],
+        )
+        if "region" not in counts.dims:
+            return array
+        return array.assign_coords(
+            component_region=("component", np.repeat(counts["region"].values, counts.values))
+        )
 
     def inverse_transform(self, shared: xr.DataArray) -> xr.DataArray:
         """What shared rows predict in the voxels of the subjects that they name: lazy (subject, time, voxel).
@@ -119,41 +296,69 @@ class Aligner(Registered, BaseEstimator):
         Each voxel was regressed on the template. To see one person's rows in another's brain, give them the
         other's id: `shared.sel(subject=["a"]).assign_coords(subject=["b"])`.
         """
-        components = self._components
+        model = self._fitted
+        self._method._check_inverse()
         if not isinstance(shared, xr.DataArray) or "subject" not in shared.coords:
             raise InputError(
                 "inverse_transform takes a DataArray that names its subjects, as transform gives. "
                 "For the template, use template_.expand_dims(subject=model.subjects_)."
             )
-        shared = with_subject_axis(shared)
+        shared, components = with_subject_axis(shared), np.arange(self.n_components_)
         numbers = shared[shared.dims[-1]].values
         if not np.array_equal(np.sort(numbers), components):
             raise InputError(
-                f"inverse_transform needs all {self.n_components_} components, and has {numbers.size}. "
+                f"inverse_transform needs all {components.size} components, and has {numbers.size}. "
                 "To leave one out, set it to zero."
             )
-        subjects = list(shared["subject"].values)
+        ids = list(shared["subject"].values)
         ordered = shared if (numbers == components).all() else shared[..., np.argsort(numbers)]
-        values = self._to_voxels(ordered.data, subjects)
+        values = to_voxels(model.state, model.parts, ordered.data, ids)
         coords = {n: each.variable for n, each in shared.coords.items() if shared.dims[-1] not in each.dims}
-        coords |= voxel_coords(self._fitted, subjects)
-        return noting_marks(xr.DataArray(values, coords, ("subject", "time", "voxel"), "bold"))
-
-    def _to_voxels(self, shared: Any, subjects: list[str]) -> Any:
-        parts = self._fitted.parts
-        return to_voxels(shared, find_subjects(parts, subjects), max(part.sizes["voxel"] for part in parts))
-
-    def save(self, store: StoreLike, *, overwrite: bool = False) -> None:
-        """Write the model to a Zarr store, from which `dhyper.load_model` reads it."""
-        model = self._fitted
-        with NewStore(store, "model", overwrite=overwrite, by_workers=False) as new_store:
-            location = write_model(new_store, model)
-        if location == model.source:
-            self._model = read_model(location)._replace(live=model.live)
+        return noting_marks(
+            xr.DataArray(values, coords | voxel_coords(model, ids), ("subject", "time", "voxel"), "bold")
+        )
 
 
-def label_shared(subjects: Subjects, values: Any, coverage: np.ndarray, marks: Marks) -> xr.DataArray:
-    """A subjects' rows in the shared space."""
+_EVIDENCE = ("reliability", "tuning", "candidate_ridges")  # for a choice; new subjects need none of it
+
+
+def _driver(job: Prepared, **options: Any) -> Driver:
+    if not job.subjects.numbered:  # a study was checked when it was ingested
+        for subject, ids in zip(
+            job.subjects.ids, job.subjects.coords["row_id"].values * job.subjects.has_time, strict=True
+        ):
+            warn_frozen(subject, ids)
+    return Driver(job.method, job.needs, job.source.subjects, job.source.regions, job.schedule, **options)
+
+
+def _key(job: Prepared) -> str:
+    """Text that differs wherever a stopped fit's checkpoints would."""
+    subjects, members = job.source.subjects, job.source.regions.membership
+    named = [subjects.coords[name].data for name in ("voxel_id", "run")]
+    return tokenize(subjects.token(), named, subjects.classes, members.indptr, members.indices, __version__)
+
+
+def check_model_size(work: Schedule, new_store: NewStore | None, advice: str) -> None:
+    """Refuse a model that would not fit where it is to be kept. A store first holds small regions as checkpoints."""
+    if new_store:
+        check_space(
+            new_store.location, work.model_bytes * (1 + bool(work.spans)), "Store the model on a larger disk."
+        )
+    elif work.model_bytes > (budget := client_budget()):
+        raise TooLargeError(
+            f"The maps may take {format_bytes(work.model_bytes)}, and {format_bytes(budget)} can be kept in memory. {advice}"
+        )
+
+
+def check_min_coverage(min_coverage: float) -> None:
+    if not isinstance(min_coverage, Real) or not 0 <= float(min_coverage) <= 1:
+        raise InputError(f"min_coverage must be a share from 0 to 1, not {min_coverage!r}.")
+
+
+def label_shared(
+    subjects: Subjects, values: np.ndarray | da.Array, coverage: np.ndarray, marks: Marks | None = None
+) -> xr.DataArray:
+    """The subjects' rows in the shared space."""
     dims = ("subject", "time", "component")
     coords = {
         name: each.variable for name, each in subjects.coords.coords.items() if set(each.dims) <= set(dims)
@@ -162,4 +367,48 @@ def label_shared(subjects: Subjects, values: Any, coverage: np.ndarray, marks: M
         "component": xr.Variable("component", np.arange(values.shape[-1])),
         "coverage": xr.Variable("subject", coverage),
     }
-    return xr.DataArray(values, coords | marks.coordinates(), dims, name="shared")
+    return xr.DataArray(values, coords | (marks.coordinates() if marks else {}), dims, name="shared")
+
+
+def _warn_of_regions(messages: Mapping[int, list[str]], regions: Regions) -> None:
+    """One warning for all the messages that differ only in their numbers and names.
+
+    Of thousands of searchlights, some always lie where nothing is shared. So those count only if they are most.
+    """
+    kinds: dict[str, dict[int, str]] = {}
+    for region, own in messages.items():
+        for message in own:
+            kind = re.sub(r"(?<!\w)'[^']*'|and \d+ more|[\d.,+ -]", "", message) if regions.dim else message
+            kinds.setdefault(kind, {}).setdefault(region, message)
+    n_tuned = len(regions) if regions.tuned_as is None else np.unique(regions.tuned_as).size
+    for found in kinds.values():
+        (region, message), *others = found.items()
+        more = f" The like holds for {len(others)} more of the {len(regions)} {regions.dim}s: "
+        more += f"{listing(number for number, _ in others)}. warnings_ has them all."
+        if regions.dim is None:
+            warn(message)
+        elif not regions.overlap or (2 * len(found) > n_tuned and "has no voxel" not in message):
+            warn(f"In {regions.dim} {region}: {message}{more if others else ''}")
+
+
+def described(estimator: Aligner) -> dict[str, Any]:
+    """An unfitted aligner in JSON's terms."""
+    parameters = estimator.get_params(deep=False) | estimator._stored_parameters()
+    return {"class": type(estimator).__name__, "parameters": parameters}
+
+
+def _revived_parameters(
+    kind: type, stored: Mapping[str, Any], feature_map: Callable | None
+) -> dict[str, Any]:
+    """The reverse of `described`, with the code that a store does not hold."""
+    parameters = {name: tuple(each) if isinstance(each, list) else each for name, each in stored.items()}
+    if inner := stored.get("estimator"):
+        inner_kind = estimator_class(inner["class"])
+        parameters["estimator"] = inner_kind(
+            **_revived_parameters(inner_kind, inner["parameters"], feature_map)
+        )
+    elif "feature_map" in parameters:
+        parameters["feature_map"] = feature_map
+    elif feature_map is not None:
+        raise InputError(f"A {kind.__name__} takes no feature_map.")
+    return parameters

@@ -1,27 +1,24 @@
 """Classical hyperalignment."""
 
 from dataclasses import replace
-from functools import partial
+from operator import methodcaller
 from typing import Literal
 
 import numpy as np
 
-from dhyper.align.choice import choose
-from dhyper.align.summarised import Learned, Needs
-from dhyper.align.timed import TimedAligner
-from dhyper.core.group import Group, check_merge, merges_exactly, refine_whitened, solve_template
-from dhyper.core.lenses import Truncation
-from dhyper.core.maps import Rule
+from dhyper.align.one_region import BaseAligner
+from dhyper.core import template as templates
+from dhyper.core.group import Group
+from dhyper.core.method import Choice, Needs, Weights
 from dhyper.core.subjects import Subjects
 from dhyper.core.summary import Penalty, Summary
-from dhyper.core.template import Weights, whitened_weights
-from dhyper.core.tuning import MOST_COMPONENTS
-from dhyper.errors import check_count, warn
+from dhyper.core.tuning import MOST_COMPONENTS, tune
+from dhyper.errors import check_count
 
-_NO_PENALTY = Penalty(None, 0.0)
+_NO_PENALTY = Penalty(epsilon=0.0)
 
 
-class ClassicalHyperalignment(TimedAligner, method="classical"):
+class ClassicalHyperalignment(BaseAligner, method="classical"):
     """Hyperalignment as multi-set CCA, with no ridge: R_i'X_i'X_i R_i = I, and the template is the mean.
 
     With as many voxels as time points that would fit anything and predict nothing, so each subject is first
@@ -45,50 +42,62 @@ class ClassicalHyperalignment(TimedAligner, method="classical"):
 
     @property
     def rank_(self) -> int:
-        return self._fitted.settings["facts"]["rank"]
+        """How many directions each subject kept."""
+        return int(self._fitted.state["rank"])
 
-    def _k(self) -> int | None:
-        return None if self.n_components == "auto" else int(self.n_components)
-
-    def _rank(self, has_time: np.ndarray) -> int:
-        return int(self.rank or max(self._k() or 1, has_time.any(axis=0).sum() // 10))
-
-    def _check(self, subjects: Subjects) -> Needs:
+    def check(self, subjects: Subjects) -> Needs:
         check_count("n_components", self.n_components, "auto")
-        check_count("rank", self.rank, None, least=self._k() or 1)
+        k = None if self.n_components == "auto" else int(self.n_components)
+        check_count("rank", self.rank, None, least=k or 1)
         rank = self._rank(subjects.has_time)
-        _warn_if_degenerate(subjects, rank)
-        most, n_times = self._k() or min(MOST_COMPONENTS, rank), subjects.has_time.shape[1]
-        check_merge(subjects, most, rank, exact=merges_exactly(n_times))
-        return Needs(self._k(), most, rank)
+        return Needs(k, k or min(MOST_COMPONENTS, rank), rank, tunes=k is None)
 
-    def _meet(self, subjects: Subjects) -> tuple[Subjects, np.ndarray, np.ndarray | None]:
-        met = super()._meet(subjects)
-        _warn_if_degenerate(met[0], self.rank_)
-        return met
-
-    def _learn(self, group: Group) -> Learned:
-        lens = Truncation(self._rank(group.has_time))
-        group = replace(group, widths=np.minimum(group.widths, lens.rank))
-        exact = merges_exactly(group.run.size)
-        choice = choose(group, [lens], [_NO_PENALTY], self._k(), lens.rank, exact=exact)
-        cut, k = group.derive(lens.summary, step="Cutting subjects"), choice.n_components
-        start = solve_template(cut, _NO_PENALTY, k, lens.rank, exact=exact)
-        return Learned(refine_whitened(cut, start, _NO_PENALTY), k, {"rank": lens.rank}, choice.evidence)
-
-    def _rule(self, learned: Learned, subject: str, labels: np.ndarray) -> Rule:
-        return partial(_weights, Truncation(learned.facts["rank"]))
-
-
-def _warn_if_degenerate(subjects: Subjects, rank: int) -> None:
-    n_rows = subjects.has_time.sum(axis=1)
-    if (filled := 2 * np.minimum(rank, subjects.n_voxels) > n_rows).any():
-        warn(
-            f"rank {rank} is over half of the {n_rows[filled.argmax()]} time points of subject "
-            f"{subjects.ids[filled.argmax()]!r}, so the fit is degenerate: it can match noise. "
-            "Lower rank and n_components, or use RegularizedHyperalignment."
+    def check_memory(self, rows: np.ndarray, n_voxels: np.ndarray, needs: Needs) -> None:
+        templates.check_merge(
+            rows.shape[1], n_voxels, needs.most_components, _merged(rows.shape[1], self._rank(rows))
         )
 
+    def choose(self, group: Group) -> Choice:
+        rank = self._rank(group.rows)
+        cut = replace(group, widths=np.minimum(group.widths, rank))
+        variants, merged = [methodcaller("truncated", rank)], _merged(group.run.size, rank)
+        choice = tune(cut, [_NO_PENALTY], fixed=self.n_components != "auto", rank=merged, variants=variants)
+        return choice | {"rank": np.full(group.regions.size, rank)}
 
-def _weights(lens: Truncation, summary: Summary, template: np.ndarray) -> Weights:
-    return whitened_weights(lens.summary(summary), template, _NO_PENALTY)
+    def solve(self, group: Group, choice: Choice) -> np.ndarray:
+        rank = int(choice["rank"][0])
+        _warn_if_degenerate(group, rank)
+        cut = replace(group, widths=np.minimum(group.widths, rank))
+        cut = cut.map(methodcaller("truncated", rank), step="Cutting subjects")
+        start = templates.shared_template(
+            cut, _NO_PENALTY, choice["n_components"], _merged(group.run.size, rank)
+        )
+        return templates.refine_whitened(cut, start, _NO_PENALTY)
+
+    def map(self, summary: Summary, template: np.ndarray, choice: Choice) -> Weights:
+        return templates.whitened_weights(summary.truncated(int(choice["rank"][0])), template, _NO_PENALTY)
+
+    def inspect_newcomers(self, group: Group, choice: Choice) -> None:
+        _warn_if_degenerate(group, int(choice["rank"][0]))
+
+    def _rank(self, rows: np.ndarray) -> int:
+        least = 1 if self.n_components == "auto" else int(self.n_components)
+        return int(self.rank or max(least, rows.any(axis=0).sum() // 10))
+
+
+def _merged(n_times: int, rank: int) -> int | None:
+    return None if templates.merges_exactly(n_times) else rank
+
+
+def _warn_if_degenerate(group: Group, rank: int) -> None:
+    n_rows = group.rows.sum(axis=1)
+    filled = 2 * np.minimum(rank, group.n_voxels) > n_rows[:, None]
+    first = filled.argmax(axis=0)
+    group.warn(
+        filled.any(axis=0),
+        lambda region: (
+            f"rank {rank} is over half of the {n_rows[first[region]]} time points of subject "
+            f"{group.ids[first[region]]!r}, so the fit is degenerate: it can match noise. "
+            "Lower rank and n_components, or use RegularizedHyperalignment."
+        ),
+    )

@@ -3,22 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from dask import delayed
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 
-from dhyper.align.base import label_shared
-from dhyper.align.summarised import SummarisedAligner
-from dhyper.core.arrays import spread, take
+from dhyper.align.base import Aligner, label_shared
+from dhyper.align.one_region import BaseAligner
+from dhyper.core import fitting
+from dhyper.core.arrays import take
 from dhyper.core.decompose import LONGEST_EXACT, choose_routes, decompose
-from dhyper.core.shelf import Shelf, Shelves
+from dhyper.core.group import Group
+from dhyper.core.inspection import find_trends
+from dhyper.core.lags import check_lags
+from dhyper.core.method import Method, is_linear
+from dhyper.core.scratch import Scratch
 from dhyper.core.subjects import Subjects, as_subjects
-from dhyper.core.summary import Fold, Gram, Summary
-from dhyper.core.tasks import compute, share
+from dhyper.core.summary import Gram, Summary
 from dhyper.errors import InputError, TooLargeError, held_warnings, warn
 from dhyper.guard.identity import seen_ids
 from dhyper.guard.marks import mark_rows
@@ -52,7 +54,7 @@ def check_fits(estimators: Mapping[str, Any], splits: Sequence[Split]) -> None:
         for name, estimator in estimators.items():
             if _shares(estimator):
                 with _speaking_for(name, len(estimators), quiet=True):
-                    estimator._admit(train)
+                    estimator._prepare(train)
 
 
 def cross_transform(
@@ -63,11 +65,11 @@ def cross_transform(
     An aligner that needs a fit of its own keeps it in the store `scratch`, if that is given.
     """
     sharing = [name for name, each in estimators.items() if _shares(each) and study.indexes["time"].is_unique]
-    with Shelves() as shelves:
-        whole = _summarise(study, shelves) if sharing else None
+    with Scratch() as kept:
+        whole = _summarise(study, kept) if sharing else None
         for number, split in enumerate(splits):
-            with Shelves() as own_shelves:
-                fold = whole and _SharedFold(*whole, split, own_shelves)
+            with Scratch() as kept_for_fold:
+                fold = whole and _SharedFold(whole, study["time"].values, split, kept_for_fold)
                 for name, estimator in estimators.items():
                     model = clone(estimator)
                     with _speaking_for(name, len(estimators), quiet=split.order is not None):
@@ -96,9 +98,7 @@ def _speaking_for(name: str, among: int, *, quiet: bool) -> Iterator[None]:
 def _separately(estimator: Any, split: Split, scratch: Location | None) -> xr.DataArray:
     estimator.fit(split.train, **({"store": scratch.url} if scratch else {}))
     checks = {"check_scale": False, "check_people": False}  # both sides are of one study
-    shared = estimator.transform(
-        split.test, **(checks if type(estimator).__module__.startswith("dhyper") else {})
-    )
+    shared = estimator.transform(split.test, **(checks if isinstance(estimator, Aligner) else {}))
     if not isinstance(shared, xr.DataArray) or not all(
         dim in shared.indexes and shared.indexes[dim].equals(split.test.indexes[dim])
         for dim in ("subject", "time")
@@ -107,96 +107,95 @@ def _separately(estimator: Any, split: Split, scratch: Location | None) -> xr.Da
     return shared
 
 
-def _shares(estimator: Any) -> bool:
+def _shares(estimator: BaseEstimator) -> bool:
     """Whether it learns from summaries of the voxels themselves, and in the usual steps."""
-
-    def is_usual(method: str) -> bool:
-        return getattr(type(estimator), method, None) is getattr(SummarisedAligner, method)
-
-    if getattr(estimator, "solver", None) == "randomized":
+    kind = type(estimator)
+    if not isinstance(estimator, BaseAligner) or getattr(estimator, "solver", None) == "randomized":
         return False
-    steps = ("fit", "transform", "_subjects", "_source", "_part")
-    return all(map(is_usual, steps)) and (is_usual("_to_shared") or not is_usual("_predictor"))
+    is_usual = all(
+        getattr(kind, name) is getattr(BaseAligner, name) for name in ("fit", "transform", "_source")
+    )
+    return is_usual and (is_linear(estimator) or kind.map_held_out is not Method.map_held_out)
 
 
-def _summarise(study: xr.Dataset, shelves: Shelves) -> tuple[Subjects, Shelf] | None:
+def _summarise(study: xr.Dataset, scratch: Scratch) -> Group | None:
     """Everyone's summary of all rows; None if those are too large, though a fold's may not be."""
     subjects = as_subjects(study.isel(subject=study["has_time"].values.sum(axis=1) > 1))
-    if subjects.has_time.sum(axis=1).max() > LONGEST_EXACT:  # a fold's own fit may not be exact then
+    if subjects.has_time.shape[1] > LONGEST_EXACT:  # a fold's own fit may not be exact then
         return None
     try:
-        routes = choose_routes(subjects, None, exact=True)
+        routes = choose_routes(subjects, subjects.n_voxels, None, exact=True)
     except TooLargeError:
         return None
-    return subjects, decompose(subjects, routes, shelves)
+    return decompose(subjects, dict(enumerate(routes)), subjects.n_voxels, scratch)
 
 
 class _SharedFold:
-    def __init__(self, whole: Subjects, shelf: Shelf, split: Split, shelves: Shelves) -> None:
-        train, test, self._order = as_subjects(split.train), as_subjects(split.test), split.order or {}
-        self._shelf, self._train, self._test, self._shelves = shelf, train, test, shelves
-        times = whole.coords["time"].values
-        self._in_train, self._in_test = (np.isin(times, each.coords["time"].values) for each in (train, test))
-        self._held = dict(zip(test.ids, test.has_time, strict=True))
-        self._splits: dict[bytes, Shelf] = {}
+    """One split of the summaries of all rows."""
 
-    def fit_transform(self, estimator: SummarisedAligner) -> xr.DataArray:
-        subjects, _, needs = estimator._admit(self._train)
-        folds = self._split(subjects)
-        summaries, routes = (
-            replace(folds, view=attrgetter("train")),
-            choose_routes(subjects, None, exact=True),
+    def __init__(self, whole: Group, times: np.ndarray, split: Split, scratch: Scratch) -> None:
+        self._train, self._test = as_subjects(split.train), as_subjects(split.test)
+        chosen = np.flatnonzero(np.isin(whole.ids, self._train.ids))
+        self._whole, self._order = replace(whole.select(chosen), scratch=scratch), split.order
+        self._sides = [np.isin(times, each.coords["time"].values) for each in (self._train, self._test)]
+        self._groups: dict[bytes, Group] = {}
+
+    def fit_transform(self, estimator: BaseAligner) -> xr.DataArray:
+        """Fit the estimator's template, and map the test rows as its model would."""
+        prepared = estimator._prepare(self._train)
+        method, subjects = prepared.method, prepared.subjects
+        group = self._group(subjects)
+        job = fitting.Job(
+            method, prepared.needs, None, True, group.ids, group.rows, group.classes, group.run, group.counts
         )
-        group, signature = estimator._group(subjects, summaries, self._shelves, routes, needs)
-        learned = estimator._learn(group)
-        state = estimator._state(subjects, learned, signature) | dict(learned.arrays)
-        estimator._model = Model({"facts": learned.facts}, xr.Dataset(state), [])
-        labels = dict(zip(subjects.ids, subjects.coords["label"].values, strict=True))
-        template = share(learned.template)
-        results = [
-            delayed(_map_test)(estimator._predictor(learned, s, labels[s]), folds.get(s), template)
-            for s in self._test.ids
-        ]
-        values = np.array(compute(results, "Mapping held-out rows"))
+        if method.timed and self._order is None:
+            check_lags({subject: [own] for subject, own in find_trends(group).items()}, group.run, None)
+        choice, solution = fitting.solve(job, group)
+        for _, message in group.warnings:
+            warn(message)
+        found = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
+        shared = xr.Dataset({name: (method.dims.get(name, ()), values[0]) for name, values in found.items()})
+        estimator._model, estimator._method = Model({}, method._state(subjects, shared), []), method
+
+        mapped = group.each(method.map_held_out, solution.template, choice, own=solution.own)
+        by_id = dict(zip(group.ids, group.compute(mapped, "Mapping held-out rows"), strict=True))
+        values = np.array([by_id[subject][0, 0] for subject in self._test.ids], np.float32)
+        values[~self._test.has_time] = np.nan
         marks = mark_rows(self._test, [xr.Dataset(seen_ids(subjects))])
         return label_shared(self._test, values, np.ones(len(values)), marks)
 
-    def _split(self, subjects: Subjects) -> Shelf:
-        """The subjects' Folds. Aligners that fit on the same rows share them."""
-
-        def maker(subject: str, rows: np.ndarray) -> Any:
-            held = self._held.get(subject, np.zeros(self._in_test.sum(), bool))
-            masks = (self._in_train, rows, self._in_test, held)
-            order = self._order.get(subject)
-            return lambda: delayed(_split)(delayed(_reordered)(self._shelf.get(subject), order), *masks)
-
-        if (key := subjects.has_time.tobytes()) not in self._splits:
-            makers = {
-                subject: maker(subject, rows)
-                for subject, rows in zip(subjects.ids, subjects.has_time, strict=True)
-            }
-            self._splits[key] = self._shelves.fill(makers, self._shelf.item_bytes, "Splitting the summaries")
-        return self._splits[key]
-
-
-def _reordered(summary: Summary, order: np.ndarray | None) -> Summary:
-    if order is None:
-        return summary
-    among_present = (np.cumsum(summary.rows) - 1)[order[summary.rows]]
-    if isinstance(summary, Gram):
-        return summary._replace(matrix=take(take(summary.matrix, among_present, 0), among_present, 1))
-    return summary._replace(basis=take(summary.basis, among_present, 0))
+    def _group(self, subjects: Subjects) -> Group:
+        """The group on these subjects' rows, with the test rows held out. Aligners of the same rows share it."""
+        if (key := subjects.has_time.tobytes()) not in self._groups:
+            whole, position = self._whole, {subject: index for index, subject in enumerate(self._whole.ids)}
+            rows, classes = (
+                np.zeros((len(whole.ids), 2, whole.run.size), bool),
+                np.full_like(whole.classes, -1),
+            )
+            for side, own in enumerate((subjects, self._test)):
+                rows[np.ix_([position[subject] for subject in own.ids], [side], self._sides[side])] = (
+                    own.has_time[:, None]
+                )
+            classes[np.ix_([position[subject] for subject in subjects.ids], self._sides[0])] = (
+                subjects.classes
+            )
+            unmoved = np.arange(whole.run.size)
+            own = [
+                ((self._order or {}).get(subject, unmoved), classes[[i]], rows[[i]])
+                for i, subject in enumerate(whole.ids)
+            ]
+            group = replace(whole, classes=classes).split(*self._sides, rows)
+            summaries = whole.map(_split, *self._sides, own=own, step="Splitting the summaries").summaries
+            self._groups[key] = replace(group, summaries=summaries, run=subjects.coords["run"].values)
+        return replace(self._groups[key], warnings=[])
 
 
 def _split(
-    summary: Summary, in_train: np.ndarray, rows: np.ndarray, in_test: np.ndarray, held: np.ndarray
-) -> Fold:
-    """The Fold, with its two sides on time axes of their own."""
-    train, test = in_train.copy(), in_test.copy()
-    train[in_train], test[in_test] = rows, held
-    fold = summary.split(train, test)
-    return fold._replace(train=fold.train._replace(rows=rows), held=held)
-
-
-def _map_test(predictor: Any, fold: Fold, template: np.ndarray) -> np.ndarray:
-    return spread(predictor(fold, template).astype(np.float32), fold.held, 0, np.nan)
+    summary: Summary, train: np.ndarray, test: np.ndarray, own: tuple[np.ndarray, np.ndarray, np.ndarray]
+) -> Summary:
+    """One subject's fold, after its rows have changed places."""
+    order, classes, rows = own
+    order = np.where(summary.rows[0], order, np.arange(order.size))
+    data = take(summary.data, order, 2)
+    data = take(data, order, 3) if isinstance(summary, Gram) else data
+    return replace(summary, data=data, classes=classes).split(train, test, rows)

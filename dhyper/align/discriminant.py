@@ -1,27 +1,96 @@
-"""Local discriminant hyperalignment."""
+"""Local discriminant hyperalignment, on class-by-class matrices.
 
-from functools import partial
-from typing import Any, Literal
+Y is a subject's one-hot labels, each column divided by its count, less the mean of the columns; and H = Y'Z.
+Within H's own row space H is h = (HH')^1/2, so the pairwise terms are P_ij = h_i' N h_j, with
+N = (1 + c) I - c 11' and c = 1 / classes.
+A subject's rotation q there gives the map R = X'(K + eps I)^-1 Y h^-1 q, and the class means h q.
+"""
 
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+from typing import ClassVar, Literal
+
+import dask.array as da
 import numpy as np
-import pandas as pd
 import xarray as xr
+from dask import delayed
 
-from dhyper.align.choice import UNTUNED_RIDGE, check_penalty, penalties
-from dhyper.align.summarised import Learned, Needs, SummarisedAligner
+from dhyper.align.one_region import BaseAligner
+from dhyper.core.arrays import Array, first_columns, to_host
 from dhyper.core.blocks import fetch
-from dhyper.core.classes import held_out_cosines, pair_scores, solve_classes
-from dhyper.core.discriminant import UNLABELLED, discriminant_weights
 from dhyper.core.group import Group
-from dhyper.core.maps import Rule
+from dhyper.core.holdout import Gap, gaps, sample
+from dhyper.core.linalg import centred, left_singular, polar, power, symmetric, with_fixed_signs
 from dhyper.core.memory import check_task_memory
+from dhyper.core.method import Choice, Needs, Solution, Weights
 from dhyper.core.subjects import Subjects
-from dhyper.core.summary import Penalty
-from dhyper.errors import InputError, check_count, listing, warn
+from dhyper.core.summary import Penalty, Summary
+from dhyper.core.tasks import compute, share
+from dhyper.core.tuning import UNTUNED_RIDGE, as_choice, candidates, check_penalty, chosen_penalty
+from dhyper.errors import InputError, check_count, listing
 from dhyper.store.model import Model, joined
 
+UNLABELLED = -1
+_TOLERANCE, _MOST_SWEEPS = 1e-7, 500
+_PRECISION = 1e-9
+_FOLDS = 5
+_ENOUGH_HELD_ROWS = 100  # per subject, over folds
+_TILE = 32  # subjects
 
-class LocalDiscriminantHyperalignment(SummarisedAligner, method="ldha"):
+
+def contrast(means: np.ndarray) -> np.ndarray:
+    """N times (..., class, component) arrays."""
+    return (1 + 1 / means.shape[-2]) * means - means.mean(axis=-2, keepdims=True)
+
+
+def _solved(summary: Summary, penalty: Penalty) -> tuple[Array, np.ndarray, np.ndarray]:
+    """(K + eps I)^-1 Y; HH'; and the mean of the class means under the first.
+
+    What all classes have in common against unlabelled rows is left out of Y, or it could take a component.
+    """
+    one_hot = (
+        (summary.classes[..., None] == np.arange(summary.classes.max() + 1)) & summary.rows[..., None]
+    )[:, None]
+    averaging = one_hot / one_hot.sum(axis=-2, keepdims=True)
+    common = averaging.mean(axis=-1, keepdims=True)
+    y = summary.beside(averaging - common)
+    solved = summary.solve(y, penalty.of(summary))
+    mapped = summary.times(solved)
+    return solved, symmetric(to_host(y.mT @ mapped)), to_host(summary.centred(common)[0].mT @ mapped)
+
+
+def _class_factors(summary: Summary, penalty: Penalty) -> np.ndarray:
+    """h, as (subject, region, class, class)."""
+    return power(_solved(summary, penalty)[1], 0.5, precision=_PRECISION)
+
+
+def _sweep(
+    factors: Sequence[np.ndarray], k: np.ndarray, tolerance: float = _TOLERANCE
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each subject's q and class means, as (subject, region, class, component).
+
+    It repeats q_i = polar(sum over j != i of P_ij q_j). That sum is h_i' N times the others' summed class means,
+    so a sweep is linear in the subjects.
+    """
+    h = np.concatenate(factors)
+    start = left_singular(np.concatenate(list(h), axis=-1), most=int(k.max()))[1]
+    q = polar(h @ with_fixed_signs(first_columns(start, k)))
+    means, moving = h @ q, np.arange(k.size)
+    for _ in range(_MOST_SWEEPS):
+        before = means[:, moving]
+        total = before.sum(axis=0)
+        for i in range(len(h)):
+            total -= means[i, moving]
+            q[i, moving] = polar(h[i, moving] @ contrast(total))
+            means[i, moving] = h[i, moving] @ q[i, moving]
+            total += means[i, moving]
+        change, size = (np.sqrt((x**2).sum(axis=(0, 2, 3))) for x in (means[:, moving] - before, before))
+        if not (moving := moving[change > tolerance * size]).size:
+            break
+    return q, means
+
+
+class LocalDiscriminantHyperalignment(BaseAligner, method="ldha"):
     """Align subjects by the classes of their rows: pull a class together across subjects, and push others away.
 
     Subjects need the same classes, but neither the same order nor the same number of trials, and plain arrays
@@ -42,7 +111,13 @@ class LocalDiscriminantHyperalignment(SummarisedAligner, method="ldha"):
     template_, maps_, subjects_, classes_, n_components_, ridge_, tuning_, pair_scores_
     """
 
-    _timed = False
+    timed = False
+    dims: ClassVar = {
+        **BaseAligner.dims,
+        "template": ("class", "component"),
+        "class_means": ("class", "component"),
+        "tuning": ("candidate_ridge",),
+    }
 
     def __init__(
         self,
@@ -57,30 +132,96 @@ class LocalDiscriminantHyperalignment(SummarisedAligner, method="ldha"):
 
     @property
     def classes_(self) -> list[str]:
-        return list(self._fitted.settings["facts"]["classes"])
-
-    @property
-    def template_(self) -> xr.DataArray:
-        """(class, component): the fitted subjects' class means."""
-        anchor = self._fitted.state["class_template"].values
-        coords = {"class": np.array(self.classes_, object), "component": self._components}
-        return xr.DataArray(anchor - anchor.mean(axis=0), coords, name="template")
+        return self._fitted.state["class"].values.tolist()
 
     @property
     def tuning_(self) -> xr.DataArray | None:
         """The held-out cosine of each ridge tried."""
-        return self._fitted.state.get("tuning")
+        state = self._fitted.state
+        if "tuning" not in state:
+            return None
+        return xr.DataArray(
+            state["tuning"].values, {"ridge": state["candidate_ridges"].values}, name="tuning"
+        )
 
     @property
     def pair_scores_(self) -> xr.DataArray:
-        """(subject, other): each pair's term of the objective, on the training rows."""
-        subjects = np.array(self.subjects_, object)
-        scores = self._fitted.state["pair_scores"].values
-        return xr.DataArray(scores, {"subject": subjects, "other": subjects}, name="pair_scores")
+        """(subject, other): each pair's term of the objective, tr(q_i' P_ij q_j), on the training rows."""
+        ids, means = (
+            np.array(self.subjects_, object),
+            fetch(joined(self._fitted.parts, ["class_means"])["class_means"].data),
+        )
+        edges = [slice(start, start + _TILE) for start in range(0, ids.size, _TILE)]
+        shared, pairs = (
+            [share(means[edge]) for edge in edges],
+            list(combinations_with_replacement(range(len(edges)), 2)),
+        )
+        tiles, scores = (
+            [delayed(_pair_scores)(shared[a], shared[b]) for a, b in pairs],
+            np.empty((ids.size, ids.size)),
+        )
+        for (a, b), tile in zip(pairs, compute(tiles, "Scoring pairs"), strict=True):
+            scores[edges[a], edges[b]], scores[edges[b], edges[a]] = tile, tile.T
+        return xr.DataArray(scores, {"subject": ids, "other": ids}, name="pair_scores")
 
-    def _prepared(self, subjects: Subjects) -> Subjects:
-        classes = _classes(subjects.coords["label"].values, subjects.has_time)
-        if len(classes) < 2:
+    def check(self, subjects: Subjects) -> Needs:
+        check_count("n_components", self.n_components, None)
+        check_penalty(self.ridge, self.epsilon)
+        n = len(_classes(subjects))
+        if self.n_components and self.n_components >= n:
+            raise InputError(f"n_components is {self.n_components}, and {n} classes give at most {n - 1}.")
+        check_task_memory(6 * 8 * len(subjects.ids) * n * n, f"Matching {n} classes", "Use fewer classes. ")
+        return Needs(
+            self.n_components, self.n_components or n - 1, tunes=len(candidates(self.ridge, self.epsilon)) > 1
+        )
+
+    def choose(self, group: Group) -> Choice:
+        penalties, first = candidates(self.ridge, self.epsilon), np.zeros(group.regions.size, int)
+        choice = {"n_components": group.rank}
+        if len(penalties) == 1:
+            return choice | as_choice(penalties, first)
+        if (scores := _held_out_cosines(group, penalties)) is None:
+            group.warn(
+                True,
+                f"Each class has one row, so none can be held out to tune on: the fit uses ridge {UNTUNED_RIDGE:g}.",
+            )
+            return choice | as_choice([Penalty(UNTUNED_RIDGE)], first)
+        ridges = np.tile([penalty.ridge for penalty in penalties], (first.size, 1))
+        return (
+            choice
+            | as_choice(penalties, scores.argmax(axis=1))
+            | {"tuning": scores, "candidate_ridges": ridges}
+        )
+
+    def solve(self, group: Group, choice: Choice) -> Solution:
+        factors = group.each(_class_factors, chosen_penalty(choice))
+        [(q, means)] = group.compute(
+            [group.call(_sweep, factors, choice["n_components"])], "Matching classes"
+        )
+        return Solution(means.mean(axis=0), own=q)
+
+    def map(
+        self, summary: Summary, template: np.ndarray, choice: Choice, q: np.ndarray | None = None
+    ) -> Weights:
+        """The subjects' maps from their q; or, for newcomers, from the q that best meets the frozen class means."""
+        solved, inner, origin = _solved(summary, chosen_penalty(choice))
+        h = power(inner, 0.5, precision=_PRECISION)
+        q = polar(h @ contrast(template)) if q is None else q
+        # The origin is the mean of the class means, which does not depend on how many trials each class has.
+        rotation = power(inner, -0.5, precision=_PRECISION) @ q
+        # Voxels are regressed on the template over the labelled rows, whose mean there is not the offset.
+        labelled = ((summary.classes != UNLABELLED) & summary.rows)[:, None, :, None]
+        target = centred(template)[:, summary.classes].swapaxes(0, 1) * labelled
+        centre = target.sum(axis=-2, keepdims=True) / labelled.sum(axis=-2, keepdims=True)
+        return Weights(
+            solved @ summary.beside(rotation),
+            summary.beside((target - centre) * labelled),
+            summary.beside(-(origin @ rotation)[..., 0, :]),
+            {"class_means": h @ q, "inverse_offset": centre[..., 0, :]},
+        )
+
+    def _rows_to_fit(self, subjects: Subjects) -> Subjects:
+        if len(classes := _classes(subjects)) < 2:
             found = (
                 f"only {classes[0]!r}" if classes else "no labels. Give the study some, or in Python pass y"
             )
@@ -88,64 +229,35 @@ class LocalDiscriminantHyperalignment(SummarisedAligner, method="ldha"):
         _check_classes(subjects, classes)
         return subjects
 
-    def _check(self, subjects: Subjects) -> Needs:
-        check_count("n_components", self.n_components, None)
-        check_penalty(self.ridge, self.epsilon)
-        n = len(_classes(subjects.coords["label"].values, subjects.has_time))
-        if self.n_components and self.n_components >= n:
-            raise InputError(f"n_components is {self.n_components}, and {n} classes give at most {n - 1}.")
-        check_task_memory(6 * 8 * len(subjects.ids) * n * n, f"Matching {n} classes", "Use fewer classes. ")
-        return Needs(self.n_components, self.n_components or n - 1)
+    def _state(self, subjects: Subjects, shared: xr.Dataset) -> xr.Dataset:
+        return shared.assign_coords({"class": np.array(_classes(subjects), object)})
 
-    def _learn(self, group: Group) -> Learned:
-        classes = _classes(group.labels, group.has_time)
-        codes = np.where(group.has_time, _codes(group.labels, classes), UNLABELLED)
-        k, candidates = group.rank, penalties(self.ridge, self.epsilon)
-        penalty, arrays = candidates[0], {}
-        if len(candidates) > 1:
-            if (scores := held_out_cosines(group, codes, len(classes), candidates, k)) is None:
-                penalty = Penalty(UNTUNED_RIDGE)
-                warn(
-                    f"Each class has one row, so none can be held out to tune on: the fit uses ridge {penalty.ridge:g}."
-                )
-            else:
-                penalty = candidates[int(scores.argmax())]
-                arrays = {"tuning": ("ridge", scores), "ridge": np.array([each.ridge for each in candidates])}
-        rotations, anchor = solve_classes(group, codes, len(classes), penalty, k)
-        own = dict(zip(group.subjects, rotations, strict=True))
-        return Learned(anchor, k, penalty._asdict() | {"classes": classes}, arrays, own)
+    def _labelled_template(
+        self, state: xr.Dataset, values: np.ndarray | da.Array, dim: str = "component"
+    ) -> xr.DataArray:
+        """The fitted subjects' class means, about their centre."""
+        return xr.DataArray(
+            values - values.mean(axis=0), {"class": state["class"].values}, ("class", dim), "template"
+        )
 
-    def _rule(self, learned: Learned, subject: str, labels: np.ndarray) -> Rule:
-        facts = learned.facts
-        codes, penalty = _codes(labels, facts["classes"]), Penalty(facts["ridge"], facts["epsilon"])
-        return partial(discriminant_weights, codes=codes, penalty=penalty, q=learned.own.get(subject))
-
-    def _state(self, subjects: Subjects, learned: Learned, signature: np.ndarray | None) -> dict[str, Any]:
-        return {"class_template": (("class", "component"), learned.template)}
-
-    def _meet(self, subjects: Subjects) -> tuple[Subjects, np.ndarray, None]:
-        if new := sorted(
-            set(_classes(subjects.coords["label"].values, subjects.has_time)) - set(self.classes_)
-        ):
+    def _meet(self, subjects: Subjects, model: Model) -> tuple[Subjects, None]:
+        classes = model.state["class"].values.tolist()
+        if new := sorted(set(_classes(subjects)) - set(classes)):
             raise InputError(
-                f"The model has no class {listing(new)}. It has {listing(self.classes_)}. "
+                f"The model has no class {listing(new)}. It has {listing(classes)}. "
                 "Label other rows with an empty text, or leave them out."
             )
-        _check_classes(subjects, self.classes_)
-        return subjects, self._fitted.state["class_template"].values, None
-
-    def _completed(self, model: Model) -> Model:
-        scores = pair_scores(fetch(joined(model.parts, ["class_means"])["class_means"].data))
-        state = model.state.drop_vars("pair_scores", errors="ignore")
-        return model._replace(state=state.assign(pair_scores=(("first", "second"), scores)))
+        _check_classes(subjects, classes)
+        return subjects, None
 
 
-def _classes(labels: np.ndarray, has_time: np.ndarray) -> list[str]:
-    return sorted(set(labels[has_time].tolist()) - {""})
+def _pair_scores(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A tile of subject pairs, from (subject, class, component) class means."""
+    return first.reshape(len(first), -1) @ contrast(second).reshape(len(second), -1).T
 
 
-def _codes(labels: np.ndarray, classes: list[str]) -> np.ndarray:
-    return pd.Index(classes).get_indexer(labels.ravel().astype(object)).reshape(labels.shape)
+def _classes(subjects: Subjects) -> list[str]:
+    return sorted(set(subjects.coords["label"].values[subjects.has_time].tolist()) - {""})
 
 
 def _check_classes(subjects: Subjects, classes: list[str]) -> None:
@@ -157,3 +269,92 @@ def _check_classes(subjects: Subjects, classes: list[str]) -> None:
                 f"Subject {subject!r} has no row of class {listing(lacking)}, and every subject needs every "
                 "class. Leave the subject out, or select the classes that all have."
             )
+
+
+# Choosing the ridge
+
+_Trial = tuple[
+    np.ndarray, np.ndarray
+]  # h of the training rows; and the held-out rows, such that `held @ q` maps them
+
+
+def _held_out_cosines(group: Group, penalties: Sequence[Penalty]) -> np.ndarray | None:
+    """(region, penalty): how near held-out rows lie to the others' class means. None if no row can be held out."""
+    k, group = group.rank, group.select(sample(np.arange(len(group.ids))))
+    codes, n_classes = group.classes, int(group.classes.max()) + 1
+    if not (folds := _by_runs(group.run, codes, n_classes) or _by_trials(codes, n_classes)):
+        return None
+    folds = [held & group.rows for held in folds]
+    labelled = np.cumsum([(held & (codes != UNLABELLED)).sum() for held in folds]) / len(codes)
+    scores = np.empty((k.size, len(penalties)))
+    for regions, gap in gaps(group):
+        some, results = group.select(regions=regions), []
+        for held in folds[: int(np.searchsorted(labelled, _ENOUGH_HELD_ROWS)) + 1]:
+            sides = np.stack(
+                [_training_rows(held, gap, codes, n_classes), held & (codes != UNLABELLED)], axis=1
+            )
+            train, scored = sides.any(axis=0)
+            trials = some.split(train, scored, sides).each(_trials, penalties)
+            results.append(
+                some.call(_cosines, trials, np.where(sides[:, 1], codes, UNLABELLED)[:, scored], k[regions])
+            )
+        scores[regions] = np.mean(some.compute(results, "Choosing the ridge"), axis=0)
+    return scores
+
+
+def _trials(summary: Summary, penalties: Sequence[Penalty]) -> list[_Trial]:
+    spectrum, trials = summary.spectrum(), []
+    for penalty in penalties:
+        solved, inner, origin = _solved(spectrum, penalty)
+        held = (to_host(spectrum.mapped(solved)) - origin) @ power(inner, -0.5, precision=_PRECISION)
+        trials.append((power(inner, 0.5, precision=_PRECISION), held))
+    return trials
+
+
+def _cosines(trials: list[list[_Trial]], codes: np.ndarray, k: np.ndarray) -> np.ndarray:
+    """(region, penalty), for one fold. `codes` are the classes of the held-out rows."""
+    scores, scored = [], codes != UNLABELLED
+    weights = scored / np.maximum(scored.sum(axis=1, keepdims=True), 1) / scored.any(axis=1).sum()
+    for tried in zip(*trials, strict=True):
+        factors, held = zip(*tried, strict=True)
+        q, means = _sweep(factors, k, 1e-4)
+        own, others = (
+            np.concatenate(held) @ q,
+            np.take_along_axis(means.sum(axis=0) - means, codes[:, None, :, None], 2),
+        )
+        sizes = np.linalg.norm(own, axis=-1) * np.linalg.norm(others, axis=-1)
+        scores.append(
+            (np.vecdot(own, others) / np.where(sizes > 0, sizes, np.inf) * weights[:, None]).sum(axis=(0, 2))
+        )
+    return np.transpose(scores)
+
+
+def _training_rows(held: np.ndarray, gap: Gap, codes: np.ndarray, n_classes: int) -> np.ndarray:
+    """The rows beyond the gap. It is narrowed until every subject keeps a third of its other rows of each class."""
+    others = ~held[..., None] & (codes[..., None] == np.arange(n_classes))
+    for width in range(gap.width, 0, -1):
+        train = ~gap._replace(width=width).around(held)
+        if (3 * (others & train[..., None]).sum(axis=1) >= others.sum(axis=1)).all():
+            return train
+    return ~held
+
+
+def _by_runs(run: np.ndarray, codes: np.ndarray, n_classes: int) -> list[np.ndarray]:
+    """(subject, time) masks of whole runs, from the last, whose loss leaves everyone every class."""
+    numbers = np.unique(run[(codes != UNLABELLED).any(axis=0)])
+    masks = [np.isin(run, some) for some in np.array_split(numbers[::-1], min(numbers.size, _FOLDS))]
+    return [
+        np.broadcast_to(held, codes.shape)
+        for held in masks
+        if all(np.isin(np.arange(n_classes), own[~held]).all() for own in codes)
+    ]
+
+
+def _by_trials(codes: np.ndarray, n_classes: int) -> list[np.ndarray]:
+    """Masks of each fifth of every class's rows, from the last. A class's only row is never held out."""
+    fold = np.full(codes.shape, -1)
+    for own, numbers in zip(codes, fold, strict=True):
+        for code in range(n_classes):
+            if (rows := np.flatnonzero(own == code)[::-1]).size > 1:
+                numbers[rows] = np.arange(rows.size) * min(rows.size, _FOLDS) // rows.size
+    return [fold == number for number in range(fold.max() + 1)]

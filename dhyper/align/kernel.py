@@ -1,29 +1,123 @@
-"""Kernel hyperalignment."""
+"""Kernel hyperalignment. Every kernel here follows from the inner products of a subject's centred rows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import xarray as xr
 
 from dhyper.align.regularized import RegularizedHyperalignment
-from dhyper.align.summarised import Learned, Needs, predict
-from dhyper.core.apply import Head, find_subjects, to_shared
+from dhyper.core.arrays import Array, double, like, namespace, single, take, to_host
 from dhyper.core.decompose import square_bytes
 from dhyper.core.group import Group
-from dhyper.core.lenses import Kernel, Lens
-from dhyper.core.maps import Output, Rule
+from dhyper.core.inspection import with_ranks
+from dhyper.core.linalg import squares
 from dhyper.core.memory import check_task_memory
+from dhyper.core.method import Choice, Needs, Solution, Weights
 from dhyper.core.subjects import Subjects
-from dhyper.core.summary import Fold, Penalty
+from dhyper.core.summary import Gram, Summary
+from dhyper.core.tuning import candidates, tune
 from dhyper.errors import InputError, check_choice, check_count, check_positive
 from dhyper.store.model import joined
 
 # Times 1 / the median squared distance. The first serves where nothing is tuned.
 _GAMMAS = (0.1, 0.01, 1.0, 10.0)
+_SAMPLED_ROWS = 1024
+_SATURATED = 30.0  # exp(-30) and 1 - tanh(15) are lost in round-off
+_FLAT = 1e-10  # a kernel that varies by less than this share of its size has too few digits left
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    """A kernel on the training rows. Arrays are (subject, region, ...)."""
+
+    summary: Summary  # of the centred kernel matrix
+    gamma: np.ndarray
+    norms: Array  # the rows' squared lengths
+    means: Array  # the kernel matrix's column means
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    name: str
+    gamma: float | np.ndarray  # one for all regions, or one for each
+    relative: bool  # whether gamma is in units of 1 / the subject's median squared distance
+    degree: int
+    coef0: float
+
+    def between(self, inner: Array, norms: Array, other_norms: Array, gamma: np.ndarray) -> Array:
+        """The kernel, from rows' inner products with other rows and the squared lengths of both."""
+        xp, gamma = namespace(inner), like(gamma[..., None, None], inner)
+        if self.name == "rbf":
+            return xp.exp(
+                -gamma * xp.clip(norms[..., None] + other_norms[..., None, :] - 2 * inner, 0.0, None)
+            )
+        if self.name == "linear":
+            return inner
+        shifted = gamma * inner + self.coef0
+        return xp.tanh(shifted) if self.name == "sigmoid" else shifted**self.degree
+
+    def __call__(self, summary: Summary) -> Summary:
+        """The summary of the centred kernel, with that of the held-out rows, if there are any."""
+        fitted = self.fit(summary)
+        if summary.held is None or self.name == "linear":
+            return fitted.summary
+        inner = double(summary.held) if summary.held_factor is None else summary.held @ summary.held_factor.mT
+        cross = (
+            self.between(inner, double(summary.held_norms), fitted.norms, fitted.gamma)
+            - fitted.means[..., None, :]
+        )
+        return replace(fitted.summary, held=single(summary.centred(cross.mT)[0].mT), held_factor=None)
+
+    def fit(self, summary: Summary) -> _Fitted:
+        inner = summary.dense()
+        xp = namespace(inner)
+        norms = xp.asarray(xp.linalg.diagonal(inner), copy=True)
+        if (
+            self.name == "linear"
+        ):  # a factor's own weights would have a part that only exact products take to zero
+            linear = summary if isinstance(summary, Gram) else summary.spectrum()
+            return _Fitted(linear, np.full(summary.energy.shape, np.nan), norms, summary.centred(inner)[1])
+        distance = _median_distance(inner, summary.rows)
+        gamma = self.gamma / distance if self.relative else self.gamma + 0 * distance
+        if self.name != "polynomial" and (saturated := gamma * distance > _SATURATED).any():
+            raise InputError(
+                f"gamma is {gamma[saturated][0]:g} and squared distances between rows are near "
+                f"{distance[saturated][0]:.3g}, so the {self.name} kernel saturates. Use gamma='auto', or about "
+                f"{0.1 / distance[saturated][0]:.1g}."
+            )
+        with np.errstate(over="ignore", invalid="ignore"):
+            matrix = self.between(inner, norms, norms, gamma)
+            centred = replace(Gram.of(matrix, summary), n_voxels=0 * summary.n_voxels + inner.shape[-1])
+        if not xp.all(xp.isfinite(centred.data)):
+            raise InputError(f"The {self.name} kernel overflows. Use gamma='auto', or a lower degree.")
+        if xp.any(squares(centred.data) <= _FLAT**2 * squares(matrix)):
+            raise InputError(
+                f"The {self.name} kernel is the same for all rows, to within round-off. "
+                "Use gamma='auto', and a coef0 near 1."
+            )
+        means = summary.centred(matrix)[1]
+        if self.name == "rbf" or (self.name == "polynomial" and self.coef0 >= 0):
+            return _Fitted(centred, gamma, norms, means)
+        # A spectrum has the positive eigenvalues only, which makes any kernel positive semi-definite.
+        spectrum = centred.spectrum()
+        if not (energy := to_host(xp.sum(spectrum.values, axis=-1))).all():
+            raise InputError(f"The {self.name} kernel has no positive eigenvalue. Change gamma or coef0.")
+        return _Fitted(replace(spectrum, energy=energy), gamma, norms, means)
+
+
+def _median_distance(inner: Array, rows: np.ndarray) -> np.ndarray:
+    """(subject, region): the median squared distance between two rows, of an even sample where there are many."""
+    medians = []
+    for index, own in enumerate(map(np.flatnonzero, rows)):
+        some = own[:: -(-own.size // _SAMPLED_ROWS)]
+        sample = to_host(take(take(inner[index, ...], some, 1), some, 2))
+        norms = np.diagonal(sample, axis1=1, axis2=2)
+        distances = (norms[:, :, None] + norms[:, None, :] - 2 * sample)[:, *np.triu_indices(some.size, 1)]
+        medians.append([np.median(each[each > 1e-5 * each.mean()]) for each in distances])
+    return np.array(medians)
 
 
 class KernelHyperalignment(RegularizedHyperalignment, method="kernel"):
@@ -47,6 +141,15 @@ class KernelHyperalignment(RegularizedHyperalignment, method="kernel"):
     ----------
     template_, subjects_, n_components_, ridge_, gamma_, reliability_, tuning_, solver_
     """
+
+    # The model's `maps` are the centred training rows.
+    dims: ClassVar = {
+        **RegularizedHyperalignment.dims,
+        "maps": ("fitted_row",),
+        "dual": ("fitted_row", "component"),
+        "norms": ("fitted_row",),
+    }
+    applies = ("dual", "norms", "gamma")
 
     def __init__(
         self,
@@ -76,70 +179,86 @@ class KernelHyperalignment(RegularizedHyperalignment, method="kernel"):
         self.coef0 = coef0
 
     @property
-    def maps_(self) -> xr.DataArray:
-        raise AttributeError("KernelHyperalignment has no maps_: it maps a row through its training rows.")
-
-    @property
     def gamma_(self) -> xr.DataArray:
         """Each subject's gamma; NaN for the linear kernel."""
         return joined(self._fitted.parts, ["gamma"])["gamma"]
 
-    def _check(self, subjects: Subjects) -> Needs:
+    @property
+    def relative_gamma_(self) -> float | None:
+        """What "auto" chose, in units of 1 / a subject's median squared distance; else None."""
+        is_relative = self._method.gamma == "auto" and self._method.kernel != "linear"  # type: ignore[attr-defined]
+        return float(self._fitted.state["gamma_setting"]) if is_relative else None
+
+    def check(self, subjects: Subjects) -> Needs:
         check_choice("kernel", self.kernel, "rbf", "linear", "polynomial", "poly", "sigmoid")
         check_positive("gamma", self.gamma, "auto")
         check_count("degree", self.degree)
         if not isinstance(self.coef0, Real) or not np.isfinite(self.coef0):
             raise InputError(f"coef0 must be a number, not {self.coef0!r}.")
-        n = int(subjects.has_time.sum(axis=1).max())
+        n = subjects.has_time.shape[1]
         check_task_memory(square_bytes(n), f"A kernel between {n} time points", "Fit on fewer. ")
-        return super()._check(subjects)._replace(exact=True, linear=self.kernel == "linear")
+        return super().check(subjects)._replace(exact=True, linear=self.kernel == "linear")
 
-    def _lenses(self) -> Sequence[Lens | None]:
-        name, relative = "polynomial" if self.kernel == "poly" else self.kernel, self.gamma == "auto"
-        gammas = _GAMMAS[: 1 if name == "linear" else None] if self.gamma == "auto" else [float(self.gamma)]
-        return [Kernel(name, gamma, relative, int(self.degree), float(self.coef0)) for gamma in gammas]
+    def n_products(self, k: int, n_times: int) -> int:
+        return n_times
 
-    def _learn(self, group: Group) -> Learned:
-        if self.kernel != "linear":
-            n_rows = group.has_time.sum(axis=1)
-            # However few the voxels, a kernel is time by time: what is derived from the shelf is that large.
-            shelf = replace(group.shelf, item_bytes=max(group.shelf.item_bytes, 4 * int(n_rows.max()) ** 2))
-            ranks = np.minimum(n_rows - 1, self.rank or n_rows)
-            group = replace(group, shelf=shelf, widths=n_rows, ranks=ranks)
-        return super()._learn(group)
+    def choose(self, group: Group) -> Choice:
+        gammas = (
+            _GAMMAS[: 1 if self.kernel == "linear" else None] if self.gamma == "auto" else [float(self.gamma)]
+        )
+        choice = tune(
+            group,
+            candidates(self.ridge, self.epsilon),
+            fixed=self.n_components != "auto",
+            rank=self._merged_rank(group.run.size),
+            variants=[self._kernel(gamma) for gamma in gammas],
+        )
+        gamma = np.array(gammas)[choice.pop("variant", np.zeros(group.regions.size, int))]
+        return choice | {"gamma_setting": gamma}
 
-    def _output(self, k: int) -> Output:
-        return Output(k, keeps_rows=True)
+    def solve(self, group: Group, choice: Choice) -> Solution:
+        kernels, choice = self._kernels(group, choice)
+        solution = super().solve(kernels, choice)
+        return replace(solution, found=solution.found | {"n_components": choice["n_components"]})
 
-    def _rule(self, learned: Learned, subject: str, labels: np.ndarray) -> Rule:
-        facts = learned.facts
-        penalty = Penalty(facts["ridge"], facts["epsilon"])
-        return partial(
-            Kernel(**facts["lens"]).weights, penalty=penalty, whiten=facts["constraint"] == "subject"
+    def decompose(self, group: Group, choice: Choice, counts: np.ndarray) -> np.ndarray:
+        if self.constraint == "subject":
+            return super().decompose(group, choice, counts)
+        return super().decompose(*self._kernels(group, choice), counts)
+
+    def map(self, summary: Summary, template: np.ndarray, choice: Choice) -> Weights:
+        """A new row maps to its kernel with the training rows, times `dual`, plus the offset."""
+        fitted = self._kernel(choice["gamma_setting"]).fit(summary)
+        weights = super().map(fitted.summary, template, choice)
+        dual = summary.centred(weights.forward)[0]  # so that a new row's own mean drops out
+        offset = weights.offset - (fitted.means[..., None, :] @ dual)[..., 0, :]
+        extras = {
+            "dual": dual,
+            "norms": fitted.norms,
+            "gamma": fitted.gamma,
+            "inverse_offset": weights.offset,
+        }
+        return Weights(None, weights.target, offset, extras)
+
+    def map_held_out(
+        self, summary: Summary, template: np.ndarray, choice: Choice, *own: np.ndarray
+    ) -> np.ndarray:
+        kernel = self._kernel(choice["gamma_setting"])(summary)
+        weights = super().map(kernel, template, choice)
+        return to_host(kernel.mapped(weights.forward) + weights.offset[..., None, :])
+
+    def apply(self, products: np.ndarray, norms: np.ndarray, own: Mapping[str, np.ndarray]) -> np.ndarray:
+        return (
+            self._kernel(np.nan).between(products.astype(float), norms, own["norms"], own["gamma"])
+            @ own["dual"]
         )
 
-    def _predictor(
-        self, learned: Learned, subject: str, labels: np.ndarray
-    ) -> Callable[[Fold, Any], np.ndarray]:
-        return partial(_predict, Kernel(**learned.facts["lens"]), super()._rule(learned, subject, labels))
+    def _kernel(self, gamma: float | np.ndarray) -> _Kernel:
+        name = "polynomial" if self.kernel == "poly" else self.kernel
+        return _Kernel(name, gamma, self.gamma == "auto", int(self.degree), float(self.coef0))
 
-    def _to_shared(self, subjects: Subjects, min_coverage: float) -> tuple[Any, np.ndarray]:
-        head = Head(
-            partial(_map_rows, Kernel(**self._fitted.settings["facts"]["lens"])), ("dual", "norms", "gamma")
-        )
-        return to_shared(subjects, find_subjects(self._fitted.parts, subjects.ids), min_coverage, head)
-
-
-def _predict(kernel: Kernel, rule: Rule, fold: Fold, template: np.ndarray) -> np.ndarray:
-    return predict(rule, kernel.fold(fold), template)
-
-
-def _map_rows(
-    kernel: Kernel,
-    inner: np.ndarray,
-    own_norms: np.ndarray,
-    dual: np.ndarray,
-    norms: np.ndarray,
-    gamma: float,
-) -> np.ndarray:
-    return kernel.between(inner, own_norms, norms, gamma) @ dual
+    def _kernels(self, group: Group, choice: Choice) -> tuple[Group, Choice]:
+        """The group of kernel matrices, and the choice with no more components than those have directions."""
+        group = group.map(self._kernel(choice["gamma_setting"]), step="Evaluating the kernel")
+        group = with_ranks(group, int(choice["n_components"].max()))
+        return group, choice | {"n_components": np.minimum(choice["n_components"], group.rank)}

@@ -1,57 +1,80 @@
-"""The field's baselines, whose maps are orthogonal."""
+"""The field's baselines, Procrustes alignment and the shared response model. Both have the maps R = polar(X'G)."""
 
 from functools import partial
 from operator import methodcaller
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from dhyper.align.choice import UNTUNED_COMPONENTS
-from dhyper.align.summarised import Learned, Needs
-from dhyper.align.timed import TimedAligner
-from dhyper.core import orthogonal as kernels
-from dhyper.core.group import (
-    Group,
-    check_merge,
-    is_small,
-    iterate,
-    mean_update,
-    merges_exactly,
-    solve_template,
-)
-from dhyper.core.maps import Rule
+from dhyper.align.one_region import BaseAligner
+from dhyper.core import template as templates
+from dhyper.core.arrays import Array, first_columns, namespace, to_host
+from dhyper.core.group import Group, is_small
+from dhyper.core.linalg import eigen, polar, power, squares, symmetric, with_fixed_signs
 from dhyper.core.memory import check_task_memory
+from dhyper.core.method import Choice, Needs, Weights
 from dhyper.core.subjects import Subjects
-from dhyper.core.summary import Penalty
+from dhyper.core.summary import Factor, Penalty, Summary
 from dhyper.errors import check_choice, check_count
 
-_TOLERANCE = 1e-6
 # Under so large a ridge ZZ' is the Gram matrix, scaled, and the template is the group's principal components.
 _PRINCIPAL = Penalty(1e15)
 
 
-class _OrthogonalAligner(TimedAligner):
-    def _rule(self, learned: Learned, subject: str, labels: np.ndarray) -> Rule:
-        return partial(kernels.orthogonal_weights, k=learned.n_components)
+def _rotated(summary: Summary, target: Array) -> Array:
+    """The training rows under the rotation, X polar(X' target)."""
+    if isinstance(summary, Factor):
+        return summary.factor() @ polar(summary.factor().mT @ target)
+    return summary.times(_rotation(summary, target))
 
 
-def rotation_bytes(n_times: int, width: int) -> int:
-    """A task's memory for rotating a subject onto a template: its copies, and the workspace of an SVD."""
-    return 8 * width * (8 * n_times + 9 * width)
+def _rotation(summary: Summary, target: Array) -> Array:
+    """The weights A with X'A = polar(X' target)."""
+    if isinstance(summary, Factor):
+        return summary.solve(_rotated(summary, target), np.zeros(summary.energy.shape))
+    # Through an orthonormal basis of the target, since target' K target would square the condition number.
+    basis = polar(target)
+    inner = symmetric(basis.mT @ summary.times(basis))
+    root = power(inner, -0.5, precision=1e-7)
+    return basis @ root @ polar(root @ inner @ (basis.mT @ target))
 
 
-def _width(ranks: np.ndarray) -> int:
-    """The lowest rank but for the small subjects, which are rotated into part of the space."""
-    return int(ranks[~is_small(ranks)].min())
+def _orthogonal_weights(summary: Summary, template: np.ndarray, k: np.ndarray) -> Weights:
+    """The first k columns of the rotation onto the whole template."""
+    target, offset = summary.centred(template)
+    forward, target, offset = (
+        first_columns(x, k) for x in (_rotation(summary, target), target, offset[..., None, :])
+    )
+    return Weights(forward, target, offset[..., 0, :])
 
 
-def _rotate_to_mean(group: Group, width: int, steps: int) -> np.ndarray:
+def _sum_rotated(summary: Summary, template: np.ndarray) -> np.ndarray:
+    target, offset = summary.centred(template)
+    return templates.sum_of_fits(summary, _rotated(summary, target), offset)
+
+
+def _rotate_to_mean(group: Group, widths: np.ndarray, steps: int) -> np.ndarray:
     """From the group's principal components, repeat: rotate everyone onto the template, and take their mean."""
-    start = solve_template(group, _PRINCIPAL, width, None, exact=merges_exactly(group.run.size))
-    update = partial(mean_update, group.counts, _TOLERANCE)
-    return iterate(group, start, kernels.orthogonal_fit, update, most=steps)[0]
+    start = templates.shared_template(
+        group, _PRINCIPAL, widths, templates.rank_to_merge(group.run.size, widths.max())
+    )
+    return templates.iterate(
+        group, start, _sum_rotated, partial(templates.mean_update, group.counts), most=steps
+    )[0]
 
 
-class ProcrustesHyperalignment(_OrthogonalAligner, method="procrustes"):
+def _principal_axes(template: np.ndarray, used: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """The template turned to its principal components, which a rotation of the shared space leaves free."""
+    centred = (template - template[:, used].mean(axis=1, keepdims=True)) * used[:, None]
+    return with_fixed_signs(first_columns(centred @ eigen(centred.mT @ centred)[1], widths))
+
+
+def _width(ranks: np.ndarray) -> np.ndarray:
+    """The lowest rank but for the small subjects, which are rotated into part of the space."""
+    return np.where(is_small(ranks), ranks.max(), ranks).min(axis=0)
+
+
+class ProcrustesHyperalignment(BaseAligner, method="procrustes"):
     """Hyperalignment by rotation (Haxby et al., 2011): R_i'R_i = I, and the template is the mean.
 
     Subjects are aligned in as many dimensions as the one of lowest rank has, leaving aside any with under
@@ -69,28 +92,41 @@ class ProcrustesHyperalignment(_OrthogonalAligner, method="procrustes"):
     template_, maps_, subjects_, n_components_
     """
 
+    # The template has all the dimensions that subjects are rotated in.
+    dims: ClassVar = {**BaseAligner.dims, "template": ("time", "direction")}
+
     def __init__(self, *, n_components: int | None = None, n_iter: int = 3) -> None:
         self.n_components = n_components
         self.n_iter = n_iter
 
-    def _check(self, subjects: Subjects) -> Needs:
+    def check(self, subjects: Subjects) -> Needs:
         check_count("n_components", self.n_components, None)
         check_count("n_iter", self.n_iter)
-        limits = np.minimum(subjects.has_time.sum(axis=1) - 1, subjects.n_voxels)
-        full, n_times = max(_width(limits), self.n_components or 1), subjects.has_time.shape[1]
-        check_merge(subjects, full, None, exact=merges_exactly(n_times))
-        advice = "Use SharedResponseModel, or align by region. "
-        check_task_memory(rotation_bytes(n_times, full), f"A rotation in {full} dimensions", advice)
-        return Needs(self.n_components, full, exact=True)
+        return Needs(self.n_components, subjects.has_time.shape[1], exact=True)
 
-    def _learn(self, group: Group) -> Learned:
-        width = max(_width(group.ranks), self.n_components or 1)
-        spectra = group.derive(methodcaller("spectrum"), step="Decomposing subjects")
-        template = kernels.principal_axes(_rotate_to_mean(spectra, width, self.n_iter), group.counts > 0)
-        return Learned(template, self.n_components or width, {})
+    def check_memory(self, rows: np.ndarray, n_voxels: np.ndarray, needs: Needs) -> None:
+        n_times = rows.shape[1]
+        width = max(int(_width(np.minimum(rows.sum(axis=1) - 1, n_voxels))), self.n_components or 1)
+        templates.check_merge(n_times, n_voxels, width, templates.rank_to_merge(n_times, width))
+        needed = 8 * width * (8 * n_times + 9 * width)  # a subject's copies, and the workspace of an SVD
+        check_task_memory(
+            needed, f"A rotation in {width} dimensions", "Use SharedResponseModel, or align by region. "
+        )
+
+    def choose(self, group: Group) -> Choice:
+        width = _width(group.ranks)
+        return {"n_components": np.minimum(self.n_components, group.rank) if self.n_components else width}
+
+    def solve(self, group: Group, choice: Choice) -> np.ndarray:
+        widths = np.maximum(_width(group.ranks), choice["n_components"])
+        factors = group.map(methodcaller("factored"), step="Decomposing subjects")
+        return _principal_axes(_rotate_to_mean(factors, widths, self.n_iter), group.counts > 0, widths)
+
+    def map(self, summary: Summary, template: np.ndarray, choice: Choice) -> Weights:
+        return _orthogonal_weights(summary, template, choice["n_components"])
 
 
-class SharedResponseModel(_OrthogonalAligner, method="srm"):
+class SharedResponseModel(BaseAligner, method="srm"):
     """The shared response model (Chen et al., 2015): X_i = S R_i' + noise, with R_i'R_i = I.
 
     It starts from the group's principal components and not at random, so it needs no seed.
@@ -117,21 +153,60 @@ class SharedResponseModel(_OrthogonalAligner, method="srm"):
         self.probabilistic = probabilistic
         self.n_iter = n_iter
 
-    def _check(self, subjects: Subjects) -> Needs:
-        check_count("n_components", self.n_components, None)
+    def check(self, subjects: Subjects) -> Needs:
         check_choice("probabilistic", self.probabilistic, True, False)
         check_count("n_iter", self.n_iter)
-        most, n_times = self.n_components or UNTUNED_COMPONENTS, subjects.has_time.shape[1]
-        check_merge(subjects, most, None, exact=merges_exactly(n_times))
-        return Needs(self.n_components, most)
+        return super().check(subjects)
 
-    def _learn(self, group: Group) -> Learned:
-        k = group.rank
+    def check_memory(self, rows: np.ndarray, n_voxels: np.ndarray, needs: Needs) -> None:
+        k, n_times = needs.most_components, rows.shape[1]
+        templates.check_merge(n_times, n_voxels, k, templates.rank_to_merge(n_times, k))
+
+    def solve(self, group: Group, choice: Choice) -> np.ndarray:
+        k = choice["n_components"]
         response = _rotate_to_mean(group, k, 1 if self.probabilistic else self.n_iter)
         if self.probabilistic:
-            start, update = (
-                kernels.Posterior(response, 0 * response),
-                partial(kernels.expectation, _TOLERANCE),
-            )
-            response = iterate(group, start, kernels.evidence, update, most=self.n_iter)[0].mean
-        return Learned(kernels.principal_axes(response, group.counts > 0), k, {})
+            start = _Posterior(response, 0 * response)
+            response = templates.iterate(group, start, _evidence, partial(_expectation, k), most=self.n_iter)[
+                0
+            ].mean
+        return _principal_axes(response, group.counts > 0, k)
+
+    def map(self, summary: Summary, template: np.ndarray, choice: Choice) -> Weights:
+        return _orthogonal_weights(summary, template, choice["n_components"])
+
+
+class _Posterior(NamedTuple):
+    """The probabilistic model's shared response, on axes where its prior covariance is diagonal."""
+
+    mean: np.ndarray  # (region, time, component)
+    variance: np.ndarray
+
+
+def _evidence(summary: Summary, posterior: _Posterior) -> tuple[np.ndarray, np.ndarray]:
+    """The M step: the sums of the subjects' mapped rows over their noise variances, and of 1 over those."""
+    target, offset = summary.centred(posterior.mean)
+    fit = _rotated(summary, target)
+    explained = to_host(2 * namespace(fit).sum(fit * target, axis=(-2, -1)) - squares(target))
+    residual = summary.energy - explained + summary.rows @ posterior.variance.sum(axis=-1).T
+    precision = (
+        summary.rows.sum(axis=1)[:, None] * summary.n_voxels / np.maximum(residual, 1e-6 * summary.energy)
+    )
+    weights = summary.beside(precision[..., None])
+    return templates.sum_of_fits(
+        summary, fit * weights[..., None], offset * weights
+    ), precision.T @ summary.rows
+
+
+def _expectation(
+    k: np.ndarray, posterior: _Posterior, total: tuple[np.ndarray, np.ndarray]
+) -> tuple[_Posterior, np.ndarray]:
+    """The prior's M step and the E step, and in which regions the response has stopped moving."""
+    weighted, precision = total
+    used = precision[0] > 0
+    spread = posterior.variance[:, used].sum(axis=1)[..., None] * np.eye(k.max())
+    prior, axes = eigen((posterior.mean.mT @ posterior.mean + spread) / used.sum())
+    prior = first_columns(np.maximum(prior, 0)[:, None, :], k)
+    variance = prior / (1 + prior * precision[..., None])
+    mean = variance * (weighted @ axes)
+    return _Posterior(mean, variance), templates.has_settled(posterior.mean @ axes, mean)

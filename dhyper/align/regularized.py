@@ -1,34 +1,27 @@
-"""Regularized hyperalignment."""
+"""Regularized hyperalignment.
 
-from collections.abc import Sequence
-from functools import partial
+With Z_i = U diag(s / sqrt(s^2 + eps)) for subject i's data X_i = U diag(s) V', the template G is the top left
+singular vectors of [Z_1 ... Z_S], and the map is the ridge regression R_i = X_i'(X_i X_i' + eps I)^-1 G.
+"""
+
 from operator import methodcaller
 from typing import Literal
 
 import numpy as np
 
-from dhyper.align.choice import check_penalty, choose, penalties
-from dhyper.align.summarised import Learned, Needs
-from dhyper.align.timed import TimedAligner
-from dhyper.core.group import (
-    Group,
-    check_merge,
-    measure_ranks,
-    merges_exactly,
-    refine_whitened,
-    shared_rank,
-    solve_template,
-)
-from dhyper.core.lenses import Lens
-from dhyper.core.maps import Rule
+from dhyper.align.one_region import BaseAligner
+from dhyper.core import template as templates
+from dhyper.core.group import Group
+from dhyper.core.method import Choice, Needs, Solution, Weights
 from dhyper.core.subjects import Subjects
-from dhyper.core.summary import Penalty
-from dhyper.core.template import ridge_weights, whitened_weights
-from dhyper.core.tuning import MOST_COMPONENTS
-from dhyper.errors import InputError, check_choice, check_count
+from dhyper.core.summary import Summary
+from dhyper.core.tuning import MOST_COMPONENTS, candidates, check_penalty, chosen_penalty, tune
+from dhyper.errors import check_choice, check_count
+
+_LEAST_MERGED = 30  # columns that a group of subjects passes on
 
 
-class RegularizedHyperalignment(TimedAligner, method="regularized"):
+class RegularizedHyperalignment(BaseAligner, method="regularized"):
     """Map subjects who followed one stimulus into a shared space, by regularized generalized CCA.
 
     It minimises sum_i |X_i R_i - G|^2 + eps_i |R_i|^2 over the maps R_i (voxel, component) and the template
@@ -76,55 +69,66 @@ class RegularizedHyperalignment(TimedAligner, method="regularized"):
 
     @property
     def solver_(self) -> str:
-        return self._fitted.settings["facts"]["solver"]
+        """How the subjects were merged: "exact" or "incremental"."""
+        return "exact" if self._fitted.state["exact"] else "incremental"
 
-    def _check(self, subjects: Subjects) -> Needs:
+    def check(self, subjects: Subjects) -> Needs:
         check_count("n_components", self.n_components, "auto")
         check_penalty(self.ridge, self.epsilon)
         check_choice("constraint", self.constraint, "template", "subject")
         check_choice("solver", self.solver, "auto", "exact", "incremental", "randomized")
         k = None if self.n_components == "auto" else int(self.n_components)
         check_count("rank", self.rank, None, least=k or 1)
-        most = k or min(MOST_COMPONENTS, self.rank or MOST_COMPONENTS, shared_rank(subjects.n_voxels))
-        exact = self._is_exact(subjects.has_time.shape[1])
-        check_merge(
-            subjects, most, self.rank, exact=exact, advice="Use solver='incremental' or 'randomized'. "
+        return Needs(
+            components=k,
+            most_components=k or min(MOST_COMPONENTS, self.rank or MOST_COMPONENTS),
+            rank=self.rank,
+            exact=self.solver == "exact",
+            randomized=self.solver == "randomized",
+            in_groups=self.solver != "exact",
+            tunes=k is None or len(candidates(self.ridge, self.epsilon)) > 1,
         )
-        return Needs(k, most, self.rank, self.solver == "exact", randomized=self.solver == "randomized")
 
-    def _is_exact(self, n_times: int) -> bool:
-        return self.solver == "exact" or (self.solver == "auto" and merges_exactly(n_times))
+    def check_memory(self, rows: np.ndarray, n_voxels: np.ndarray, needs: Needs) -> None:
+        k, n_times = min(needs.most_components, int(n_voxels.max())), rows.shape[1]
+        advice = "Use solver='incremental' or 'randomized'. "
+        templates.check_merge(n_times, n_voxels, k, self._merged_rank(n_times), advice)
 
-    def _lenses(self) -> Sequence[Lens | None]:
-        return [None]
+    def choose(self, group: Group) -> Choice:
+        rank = self._merged_rank(group.run.size)
+        return tune(group, candidates(self.ridge, self.epsilon), fixed=self.n_components != "auto", rank=rank)
 
-    def _learn(self, group: Group) -> Learned:
-        given = None if self.n_components == "auto" else int(self.n_components)
-        exact = self._is_exact(group.run.size)
-        lens, penalty, k, evidence = choose(
-            group, self._lenses(), penalties(self.ridge, self.epsilon), given, self.rank, exact=exact
-        )
-        if lens:
-            group = group.derive(lens.summary, step="Evaluating the kernel")
-            if (most := shared_rank(measure_ranks(group, k))) < (given or 0):
-                raise InputError(
-                    f"n_components is {given}, and all subjects' kernels but one have at most rank {most}. "
-                    "Ask for no more than that."
-                )
-            k = most
-            if "reliability" in evidence:
-                evidence["reliability"] = ("component", evidence["reliability"][1][:k])
-        template = solve_template(group, penalty, k, self.rank, exact=exact)
+    def solve(self, group: Group, choice: Choice) -> Solution:
+        penalty, k, rank = chosen_penalty(choice), choice["n_components"], self._merged_rank(group.run.size)
+        template = templates.shared_template(group, penalty, k, rank)
         if self.constraint == "subject":
-            spectra = group.derive(methodcaller("spectrum"), step="Whitening subjects")
-            template = refine_whitened(spectra, template, penalty)
-        facts = penalty._asdict() | {
-            "constraint": self.constraint,
-            "solver": "exact" if exact else "incremental",
-        }
-        return Learned(template, k, facts | ({"lens": lens._asdict()} if lens else {}), evidence)
+            spectra = group.map(methodcaller("spectrum"), step="Whitening subjects")
+            template = templates.refine_whitened(spectra, template, penalty)
+        return Solution(template, found={"exact": np.full(k.size, rank is None)})
 
-    def _rule(self, learned: Learned, subject: str, labels: np.ndarray) -> Rule:
-        facts = learned.facts
-        weights = whitened_weights if facts["constraint"] == "subject" else ridge_weights
-        return partial(weights, penalty=Penalty(facts["ridge"], facts["epsilon"]))
+    def map(self, summary: Summary, template: np.ndarray, choice: Choice) -> Weights:
+        weights = templates.whitened_weights if self.constraint == "subject" else templates.ridge_weights
+        return weights(summary, template, chosen_penalty(choice))
+
+    def decompose(self, group: Group, choice: Choice, counts: np.ndarray) -> np.ndarray:
+        """U diag(s) of the group's [Z_1 ... Z_S], well beyond the components, so that the merge loses little."""
+        if self.constraint == "subject":
+            return super().decompose(group, choice, counts)
+        width = np.maximum(3 * choice["n_components"], _LEAST_MERGED)
+        factor = templates.shared_factor(group, chosen_penalty(choice), width, None, counts)
+        return group.compute([factor], "Merging subjects")[0]
+
+    def template_of(self, factor: np.ndarray, choice: Choice, counts: np.ndarray) -> Solution:
+        if self.constraint == "subject":
+            template = super().template_of(factor, choice, counts).template
+        else:
+            template = templates.template_of_factor(factor, choice["n_components"], counts)
+        return Solution(template, found={"exact": np.zeros(len(factor), bool)})
+
+    def _merged_rank(self, n_times: int) -> int | None:
+        """How many of each subject's directions are merged; None for all."""
+        if self.solver == "exact" or (self.solver == "auto" and templates.merges_exactly(n_times)):
+            return None
+        return self.rank or templates.default_rank(
+            MOST_COMPONENTS // 5 if self.n_components == "auto" else int(self.n_components)
+        )

@@ -9,15 +9,12 @@ from scipy.sparse.csgraph import connected_components
 
 from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError, listing
-from dhyper.guard.duplicates import check_distinct_scans
 
 _LEAST_ROWS = 2
 
 
 def shared_rows(subjects: Subjects) -> Subjects:
     """The subjects without the rows that only one subject has, which say nothing about alignment."""
-    if subjects.guarded:
-        check_distinct_scans(subjects)
     has_time = subjects.has_time & (subjects.has_time.sum(axis=0) > 1)
     check_rows(subjects.ids, has_time, "that another subject has too")
     present = has_time.astype(np.float32)

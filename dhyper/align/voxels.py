@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dhyper.core.arrays import by_kind
 from dhyper.core.blocks import fetch, fetch_rows
 from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError, listing, warn
@@ -31,6 +32,8 @@ def voxel_fields(subjects: Subjects, *, lazy: bool) -> dict[str, xr.Variable]:
 
 def with_part(model: Model, part: xr.Dataset) -> Model:
     parts = [*model.parts, part]
+    if not model.parts:
+        return model._replace(parts=parts)
     layouts = _first_layouts(parts)
     same = model.settings["one_layout"] and bool((layouts == layouts[0]).all())
     return model._replace(settings=model.settings | {"one_layout": same}, parts=parts)
@@ -107,3 +110,24 @@ def check_atlas(model: Model, subjects: Subjects) -> None:
             f"Most voxels of subject {listing(moved)} lie in another region than they do for subject "
             f"{first['subject'].item()!r}. Unless each brain has a space of its own, use the model's atlas."
         )
+
+
+def of_region(model: Model, region: int) -> Model:
+    """One region of a piecewise model, in memory, as the model of a whole brain that has just its voxels."""
+    position = int(np.searchsorted(model.state["region"].values, region))
+    place = {"region": position, "component": slice(int(model.state["n_components"][position]))}
+    table = {name: model.state[name].variable for name in ("region", "region_name") if name in model.state}
+    state = model.state.drop_vars(table).isel(place, missing_dims="ignore").assign_coords(table).compute()
+    parts = []
+    for part in model.parts:
+        inside = np.array([own == region for own in fetch_rows(part["voxel_region"].data)])
+        has = np.array(
+            [(own & used).any() for own, used in zip(inside, fetch_rows(part["has_voxel"].data), strict=True)]
+        )
+        for alike in by_kind(inside[has]):  # subjects who were added may have the region in other columns
+            subjects = np.flatnonzero(has)[alike]
+            own = part.isel(
+                place | {"subject": subjects, "voxel": inside[subjects[0]]}, missing_dims="ignore"
+            )
+            parts.append(own.compute(scheduler="synchronous"))
+    return Model(model.settings | {"one_layout": True}, state, parts, None, model.live)

@@ -1,14 +1,16 @@
 """Moving arrays between the host and whatever library and device the data are on."""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace as namespace
-from array_api_compat import device, is_cupy_array
+from array_api_compat import device, is_array_api_obj, is_cupy_array
+from numpy.typing import ArrayLike
 
-Array = Any
+Array = Any  # of NumPy, CuPy or another library of the Array API, which have no type in common
 
 
 def to_host(x: Array) -> np.ndarray:
@@ -17,11 +19,12 @@ def to_host(x: Array) -> np.ndarray:
     return x.get() if is_cupy_array(x) else np.from_dlpack(x)
 
 
-def like(values: Any, other: Array, *, cast: bool = True) -> Array:
-    """Host `values` on `other`'s device, and in its dtype unless `cast` is off."""
+def like(values: ArrayLike | Array, other: Array, *, cast: bool = True) -> Array:
+    """`values` on `other`'s device, and in its dtype unless `cast` is off."""
     xp = namespace(other)
-    moved = xp.asarray(np.asarray(values), device=device(other))
-    return xp.astype(moved, other.dtype, copy=False) if cast else moved
+    if isinstance(values, np.ndarray | np.generic) or not is_array_api_obj(values):
+        values = xp.asarray(np.asarray(values), device=device(other))
+    return xp.astype(values, other.dtype, copy=False) if cast else values
 
 
 def double(x: Array) -> Array:
@@ -34,13 +37,9 @@ def single(x: Array) -> Array:
     return xp.astype(x, xp.float32, copy=False)
 
 
-def eye_like(square: Array) -> Array:
-    return namespace(square).eye(square.shape[0], dtype=square.dtype, device=device(square))
-
-
-def take(x: Array, index: np.ndarray, axis: int) -> Array:
-    """Rows or columns of `x` at host positions `index`."""
-    return namespace(x).take(x, like(index, x, cast=False), axis=axis)
+def cast(x: Array, other: Array) -> Array:
+    """`x` in `other`'s dtype."""
+    return namespace(x).astype(x, other.dtype, copy=False)
 
 
 def floating(x: Array) -> Array:
@@ -49,6 +48,68 @@ def floating(x: Array) -> Array:
         wide = np.result_type(x.dtype, np.float32).itemsize > 4
         return np.asarray(x, np.float64 if wide else np.float32)
     return x if x.dtype == namespace(x).float32 else double(x)
+
+
+def eye_like(square: Array) -> Array:
+    return namespace(square).eye(square.shape[-1], dtype=square.dtype, device=device(square))
+
+
+def take(x: Array, index: np.ndarray, axis: int) -> Array:
+    """The entries of `x` at host positions along one axis, which is replaced by the axes of `index`."""
+    xp, axis = namespace(x), axis % x.ndim
+    taken = xp.take(x, like(index.ravel(), x, cast=False), axis=axis)
+    return xp.reshape(taken, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+
+
+def keep(x: Array, mask: np.ndarray, axis: int) -> Array:
+    """The entries along one axis that a host mask marks, without a copy if they lie together."""
+    index = np.flatnonzero(mask)
+    if index.size and index[-1] - index[0] + 1 == index.size:
+        return x[(*[slice(None)] * (axis % x.ndim), slice(int(index[0]), int(index[-1]) + 1), ...)]
+    return take(x, index, axis)
+
+
+def spread(x: Array, mask: np.ndarray, axis: int, fill: float = 0.0) -> Array:
+    """The reverse of `keep`, with `fill` where the mask is False."""
+    if mask.all():
+        return x
+    index = np.where(mask, np.cumsum(mask) - 1, x.shape[axis])
+    return take(lengthen(x, x.shape[axis] + 1, axis, fill), index, axis)
+
+
+def lengthen(x: Array, size: int, axis: int, fill: float = 0.0) -> Array:
+    """`x` with `fill` added at the end of one axis, until that has at least this size."""
+    if x.shape[axis] >= size:
+        return x
+    xp, shape = namespace(x), list(x.shape)
+    shape[axis] = size - x.shape[axis]
+    return xp.concat([x, xp.full(tuple(shape), fill, dtype=x.dtype, device=device(x))], axis=axis)
+
+
+def first_columns(x: Array, counts: np.ndarray) -> Array:
+    """Each region's first `counts` columns of a (..., region, row, column) array, and zeros up to the most."""
+    most = int(counts.max())
+    return lengthen(x, most, -1)[..., :most] * like(np.arange(most) < counts[:, None, None], x)
+
+
+def join_padded(parts: Sequence[np.ndarray], axis: int = 0, fill: float = 0) -> np.ndarray:
+    """Host arrays joined along one axis. Along the others, each is padded to the largest."""
+    shape = np.max([part.shape for part in parts], axis=0)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    joined, start = np.full(shape, fill, np.result_type(*parts)), 0
+    for part in parts:
+        place = [slice(n) for n in part.shape]
+        place[axis] = slice(start, start := start + part.shape[axis])
+        joined[tuple(place)] = part
+    return joined
+
+
+def by_kind(*keys: np.ndarray) -> list[np.ndarray]:
+    """The positions along the first axis, in groups that agree in all the keys."""
+    kinds: dict[tuple[bytes, ...], list[int]] = {}
+    for position, own in enumerate(zip(*keys, strict=True)):
+        kinds.setdefault(tuple(each.tobytes() for each in own), []).append(position)
+    return [np.array(positions) for positions in kinds.values()]
 
 
 class Place(NamedTuple):
@@ -71,26 +132,3 @@ class Place(NamedTuple):
             return xp.asarray(to_host(x))
         devices = {str(each): each for each in xp.__array_namespace_info__().devices()}
         return xp.asarray(to_host(x), device=devices[self.device])
-
-
-def keep(x: Array, mask: np.ndarray, axis: int) -> Array:
-    """The rows or columns of a matrix that a host mask marks, without a copy if they lie together."""
-    index = np.flatnonzero(mask)
-    if index.size and index[-1] - index[0] + 1 == index.size:
-        together = slice(int(index[0]), int(index[-1]) + 1)
-        return x[together, :] if axis == 0 else x[:, together]
-    return take(x, index, axis)
-
-
-def spread(x: Array, mask: np.ndarray, axis: int, fill: float = 0.0) -> Array:
-    """The reverse of `keep`, with `fill` where the mask is False."""
-    if mask.all():
-        return x
-    blank = like(np.full((1, x.shape[1]) if axis == 0 else (x.shape[0], 1), fill), x)
-    index = np.where(mask, np.cumsum(mask) - 1, x.shape[axis])
-    return take(namespace(x).concat([x, blank], axis=axis), index, axis)
-
-
-def cast(x: Array, other: Array) -> Array:
-    """`x` in `other`'s dtype."""
-    return namespace(x).astype(x, other.dtype, copy=False)

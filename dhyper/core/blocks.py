@@ -6,6 +6,7 @@ has steps of its own (read it, select rows, move it to a device). Blocks that sh
 cluster's memory already, stay ordinary dependencies.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -45,6 +46,10 @@ class Block:
     @property
     def columns(self) -> slice:
         return slice(self.start, self.stop)
+
+    def __sizeof__(self) -> int:
+        """What it holds, so that Dask knows of the memory."""
+        return sum(getattr(arg, "nbytes", 0) for arg in getattr(self.load, "args", ()))
 
 
 class Stream:
@@ -124,6 +129,30 @@ def gather(blocks: list[Block], columns: np.ndarray) -> np.ndarray:
     return np.concatenate(parts, axis=-1)[..., np.argsort(order, kind="stable")]
 
 
+def read_once(source: Stream) -> Stream:
+    """The same blocks, each loaded by one task for all the tasks that want it."""
+    block = cache(lambda index: delayed(_loaded)(source.block(index)))
+    return Stream(block, tuple(np.diff(source.edges)), source.n_rows, held=True, on_card=source.on_card)
+
+
+def _loaded(block: Block) -> Block:
+    return _hold(block.load(), block.start, block.stop)
+
+
+def read_entries(source: Stream, index: np.ndarray) -> Callable[[], np.ndarray] | Delayed:
+    """A task argument that arrives as a function, which reads these entries of an array that `along_first` cut."""
+    return built(partial, _entries, source.holding(index), index)
+
+
+def _entries(blocks: list[Block], index: np.ndarray) -> np.ndarray:
+    return np.moveaxis(gather(blocks, index), -1, 0)
+
+
+def along_first(array: np.ndarray | da.Array) -> Stream:
+    """The stream of an array that is cut along its first axis, as a model's are along regions."""
+    return stream(array.transpose(*range(1, array.ndim), 0))
+
+
 def stream(array: Array) -> Stream:
     """The stream of one subject's array, lazy or not."""
     return _dask_streams(array, stacked=False)[0] if isinstance(array, da.Array) else _memory_stream(array)
@@ -152,7 +181,7 @@ def fetch_rows(array: Array) -> Iterator[np.ndarray]:
 
 
 def _memory_stream(values: Array, *, durable: bool = False) -> Stream:
-    n_voxels, n_rows = values.shape[-1], values.shape[0] if values.ndim > 1 else 1
+    n_voxels, n_rows = values.shape[-1], max(math.prod(values.shape[:-1]), 1)
     width = block_width(n_rows, n_voxels) if values.ndim > 1 else n_voxels
     if durable and active_client():
         width = min(width, max(DURABLE_BYTES // (8 * n_rows), 1))
@@ -186,9 +215,9 @@ def _first(values: Array) -> Array:
 
 def _dask_streams(array: da.Array, *, stacked: bool) -> list[Stream]:
     chunks: list[Any] = [*([1] * stacked), *([-1] * (array.ndim - stacked - 1)), array.chunks[-1]]
-    n_rows = array.shape[-2] if array.ndim - stacked > 1 else 1
+    n_rows = max(math.prod(array.shape[stacked:-1]), 1)
     if array.ndim - stacked > 1:
-        width = block_width(*array.shape[-2:])
+        width = block_width(n_rows, array.shape[-1])
         if max(chunks[-1]) > 4 * width or 0 in chunks[-1]:
             chunks[-1] = width
     array = array.rechunk(tuple(chunks))

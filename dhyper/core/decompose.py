@@ -1,18 +1,22 @@
-"""The first pass: from each subject's voxels to its summary."""
+"""The first pass over a wide region: each subject's voxels stream through tasks into its summary."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask import delayed
+from dask.delayed import Delayed
+from dask.tokenize import tokenize
 
-from dhyper.core.arrays import Array, like, namespace, to_host
+from dhyper.core.arrays import Array, double, like, namespace, spread, to_host
+from dhyper.core.group import Group, sum_up
+from dhyper.core.linalg import centred, eigen, left_singular, orthonormal, squares, to_power
 from dhyper.core.memory import card_budget, check_task_memory
 from dhyper.core.products import inner_products, sketch
-from dhyper.core.shelf import Shelf, Shelves, sum_up
+from dhyper.core.scratch import Scratch
 from dhyper.core.subjects import BlockReader, Subjects
-from dhyper.core.summary import Gram, Spectrum, Summary, from_sketch, from_voxel_side
-from dhyper.core.tasks import tree
+from dhyper.core.summary import GRAM_NOISE, Factor, Gram, Spectrum, Summary
+from dhyper.core.tasks import share, tree
 from dhyper.errors import InputError, listing, warn
 from dhyper.store.study import block_width
 
@@ -51,131 +55,160 @@ class Route(NamedTuple):
         return _SKETCH_PASSES if self.name == "randomized" else 1
 
 
-def choose_routes(
-    subjects: Subjects, rank: int | None, *, exact: bool, longest: int = LONGEST_EXACT
-) -> list[Route]:
+def route_of(
+    n_rows: int, n_voxels: int, rank: int | None, *, exact: bool, longest: int = LONGEST_EXACT
+) -> Route:
     """The exact route on the smaller side, or the randomized one if that costs more than `longest` time points do.
 
-    The data's shape decides, so that no result depends on the workers. Workers that are too small are refused.
+    The data's shape decides, so that no result depends on the workers.
     """
-    routes = []
-    for n, n_voxels in zip(subjects.has_time.sum(axis=1).tolist(), subjects.n_voxels.tolist(), strict=True):
-        block = min(block_bytes(n), 3 * 4 * n * n_voxels)
-        route = Route("gram", n, block + square_bytes(n), 4 * n * n)
-        if n_voxels < n:
-            route = Route("voxels", n_voxels, block + factor_bytes(n, n_voxels), 8 * n * n_voxels)
-        sketched = rank or DEFAULT_SKETCH_RANK
-        if (
-            route.task_bytes - block > square_bytes(longest)
-            and not exact
-            and sketched + _OVERSAMPLING < route.rank
-        ):
-            route = Route(
-                "randomized", sketched, block + factor_bytes(n, sketched + _OVERSAMPLING), 8 * n * sketched
-            )
-        routes.append(route)
-    rough = [s for s, route in zip(subjects.ids, routes, strict=True) if route.name == "randomized"]
+    n, block = n_rows, min(block_bytes(n_rows), 3 * 4 * n_rows * n_voxels)
+    route = Route("gram", n, block + square_bytes(n), 4 * n * n)
+    if n_voxels < n:
+        route = Route("voxels", n_voxels, block + factor_bytes(n, n_voxels), 8 * n * n_voxels)
+    rank = rank or DEFAULT_SKETCH_RANK
+    if exact or route.task_bytes - block <= square_bytes(longest) or rank + _OVERSAMPLING >= route.rank:
+        return route
+    return Route("randomized", rank, block + factor_bytes(n, rank + _OVERSAMPLING), 8 * n * rank)
+
+
+def choose_routes(
+    subjects: Subjects, n_voxels: np.ndarray, rank: int | None, *, exact: bool, longest: int = LONGEST_EXACT
+) -> list[Route]:
+    """Each subject's route for so many voxels. Workers that are too small for one are refused."""
+    n_times = subjects.has_time.shape[1]
+    routes = [route_of(n_times, n, rank, exact=exact, longest=longest) for n in n_voxels.tolist()]
+    rough = {
+        s: route.rank for s, route in zip(subjects.ids, routes, strict=True) if route.name == "randomized"
+    }
     advice = (
         "Pass a lower rank, or fit" if rough else "Use solver='randomized' if the method has a solver, or fit"
     )
-    job = f"Decomposing {subjects.has_time.sum(axis=1).max()} time points"
     check_task_memory(
-        max(route.task_bytes for route in routes), job, "" if exact else f"{advice} on fewer time points. "
+        max(route.task_bytes for route in routes),
+        f"Decomposing {n_times} time points",
+        "" if exact else f"{advice} on fewer time points. ",
     )
     if rough and longest:
         warn(
             f"The series are too long to decompose exactly by default, so subject {listing(rough)} is cut to rank "
-            f"{sketched} by a randomized SVD. If the method has them, raise rank or use solver='exact'."
+            f"{max(rough.values())} by a randomized SVD. If the method has them, raise rank or use solver='exact'."
         )
     return routes
 
 
-def decompose(subjects: Subjects, routes: list[Route], shelves: Shelves) -> Shelf:
-    adders = {"gram": _add_gram, "voxels": _add_voxel_side, "randomized": _add_randomized}
-    makers = {
-        subject: partial(adders[route.name], subjects, index, route.rank)
-        for index, (subject, route) in enumerate(zip(subjects.ids, routes, strict=True))
-    }
-    size = max(route.summary_bytes for route in routes)
+def decompose(
+    subjects: Subjects,
+    routes: dict[int, Route],
+    n_voxels: np.ndarray,
+    scratch: Scratch,
+    columns: np.ndarray | None = None,
+) -> Group:
+    """The group of the subjects at the positions in `routes`, in some rising columns or all.
+
+    `n_voxels` says how many of those each subject has. The group's ranks are only bounds, until `inspect` has run.
+    """
+    order = sorted(routes, key=subjects.ids.__getitem__)
+    rows, classes = subjects.has_time[order], subjects.classes[order]
+    wanted = None if columns is None else share(columns)
+    ends = (0, subjects.coords.sizes["voxel"]) if columns is None else (int(columns[0]), int(columns[-1]) + 1)
+    summaries = []
+    for number, index in enumerate(order):
+        own = slice(number, number + 1)
+        about = Summary(
+            None,
+            rows=rows[own],
+            classes=classes[own],
+            n_voxels=n_voxels[[index], None],
+            energy=np.ones((1, 1)),
+        )
+        summary = _summary(subjects, index, routes[index], share(about), ends, wanted)
+        summaries.append(delayed(checked_scale)(summary, [subjects.ids[index]]))
     if subjects.data[0].on_card:
-        shelves.room = card_budget()
-    return shelves.fill(makers, size, "Decomposing subjects", checkpoint="summary")
+        scratch.room = card_budget()
+    size = max(route.summary_bytes for route in routes.values())
+    kept = scratch.keep(summaries, size, "Decomposing subjects", name=tokenize(columns, routes, rows))
+    widths = np.array([[routes[index].rank] for index in order])
+    ids, run = [subjects.ids[index] for index in order], subjects.coords["run"].values
+    return Group(ids, rows, classes, run, n_voxels[order, None], widths, widths, kept, scratch, np.arange(1))
 
 
-def _over_spans(subjects: Subjects, index: int, function: Any, *args: Any) -> Any:
+def _summary(
+    subjects: Subjects,
+    index: int,
+    route: Route,
+    about: Delayed,
+    ends: tuple[int, int],
+    columns: Delayed | None,
+) -> Delayed:
+    if route.name == "voxels":
+        return delayed(_voxel_side)(subjects.reader(index, slice(*ends)), columns, about)
     source = subjects.data[index]
-    readers = [subjects.reader(index, source.columns(span)) for span in source.spans(SPAN_VOXELS)]
-    if len(readers) == 1:
-        return delayed(function)(readers[0], *args)
-    return tree(_sum_present, [delayed(function)(reader, *args) for reader in readers])
+    spans = [source.columns(span) for span in source.spans(SPAN_VOXELS)]
+    readers = [subjects.reader(index, span) for span in spans if span.start < ends[1] and ends[0] < span.stop]
+
+    def total(function: Callable[..., Any], *args: Delayed) -> Delayed:
+        return tree(_sum_present, [delayed(function)(reader, columns, *args) for reader in readers])
+
+    if route.name == "gram":
+        return delayed(_from_products)(total(_products), about)
+    probe = delayed(_random_probe)(int(subjects.has_time[index].sum()), route.rank + _OVERSAMPLING)
+    for _ in range(_SKETCH_PASSES - 1):
+        probe = delayed(_next_probe)(total(_sketch, probe))
+    return delayed(_from_sketch)(probe, total(_sketch, probe), route.rank, about)
 
 
 def _sum_present(parts: list[Any]) -> Any:
-    """A span that holds only padding gives None."""
+    """A span that holds none of the voxels gives None."""
     present = [part for part in parts if part is not None]
     return sum_up(present) if present else None
 
 
-def _add_gram(subjects: Subjects, index: int, rank: int) -> Any:
-    products = _over_spans(subjects, index, _gram)
-    return delayed(_finish_gram)(
-        products, subjects.ids[index], subjects.has_time[index], int(subjects.n_voxels[index])
-    )
+def _products(reader: BlockReader, columns: np.ndarray | None) -> Array:
+    return inner_products(reader.only(columns).levelled())
 
 
-def _gram(reader: BlockReader) -> Array:
-    return inner_products(reader.levelled())
-
-
-def _finish_gram(products: Array, subject: str, rows: np.ndarray, n_voxels: int) -> Summary:
+def _from_products(products: Array, about: Summary) -> Summary:
+    matrix = spread(spread(products, about.rows[0], 0), about.rows[0], 1)[None, None, ...]
     with np.errstate(invalid="ignore", over="ignore"):
-        return _checked(subject, Gram.of(products, rows, n_voxels))
+        return Gram.of(matrix, about.in_form(Summary, matrix))
 
 
-def _add_voxel_side(subjects: Subjects, index: int, rank: int) -> Any:
-    return delayed(_voxel_side)(subjects.reader(index))
-
-
-def _voxel_side(reader: BlockReader) -> Summary:
-    blocks = list(reader.levelled())
-    return _checked(reader.subject, from_voxel_side(namespace(blocks[0]).concat(blocks, axis=1), reader.rows))
-
-
-def _add_randomized(subjects: Subjects, index: int, rank: int) -> Any:
-    rows = subjects.has_time[index]
-    probe = delayed(_random_probe)(int(rows.sum()), rank + _OVERSAMPLING)
-    for _ in range(_SKETCH_PASSES - 1):
-        probe = delayed(_next_probe)(_over_spans(subjects, index, _sketch, probe))
-    image = _over_spans(subjects, index, _sketch, probe)
-    return delayed(_finish_sketch)(
-        probe, image, rank, subjects.ids[index], rows, int(subjects.n_voxels[index])
-    )
+def _voxel_side(reader: BlockReader, columns: np.ndarray | None, about: Summary) -> Summary:
+    blocks = list(reader.only(columns).levelled())
+    x = spread(centred(double(namespace(blocks[0]).concat(blocks, axis=1))), reader.rows, 0)[None, None, ...]
+    return about.in_form(Factor, x, energy=to_host(squares(x)))
 
 
 def _random_probe(n_rows: int, width: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((n_rows, width), np.float32)
 
 
-def _sketch(reader: BlockReader, probe: np.ndarray) -> tuple[Array, float] | None:
-    image, energy = sketch(reader.levelled(), probe)
+def _sketch(reader: BlockReader, columns: np.ndarray | None, probe: np.ndarray) -> tuple[Array, float] | None:
+    image, energy = sketch(reader.only(columns).levelled(), probe)
     return None if isinstance(image, float) else (image, energy)
 
 
 def _next_probe(sketched: tuple[Array, float]) -> np.ndarray:
-    return to_host(namespace(sketched[0]).linalg.qr(sketched[0])[0])
+    return to_host(orthonormal(sketched[0]))
 
 
-def _finish_sketch(
-    probe: np.ndarray, sketched: tuple[Array, float], rank: int, subject: str, rows: np.ndarray, n_voxels: int
-) -> Summary:
+def _from_sketch(probe: np.ndarray, sketched: tuple[Array, float], rank: int, about: Summary) -> Summary:
+    """The Nystrom approximation of K, from an orthonormal `probe` and its image K probe."""
     image, energy = sketched
-    return _checked(subject, from_sketch(like(probe, image), image, rank, rows, n_voxels, energy))
+    core = like(probe, image).T @ image
+    values, vectors = eigen((core + core.T) / 2, precision=GRAM_NOISE)
+    values, basis = left_singular(image @ (vectors * to_power(values, -0.5)), most=rank, precision=GRAM_NOISE)
+    basis = spread(basis, about.rows[0], 0)[None, None, ...]
+    return about.in_form(Spectrum, basis, values=values[None, None, ...], energy=np.full((1, 1), energy))
 
 
-def _checked(subject: str, summary: Gram | Spectrum) -> Summary:
-    if not 1e-28 < summary.energy / summary.rows.sum() / summary.n_voxels < 1e26:
+def checked_scale(summary: Summary, ids: list[str]) -> Summary:
+    """The summary, unless one of the subjects with these ids is constant or beyond float32's range."""
+    variance = summary.energy / summary.rows.sum(axis=1)[:, None] / summary.n_voxels
+    if not (usable := ((variance > 1e-28) & (variance < 1e26)).all(axis=1)).all():
         raise InputError(
-            f"Subject {subject!r} does not vary over these time points, or on a scale whose square float32 "
-            "cannot hold. Leave the subject out, or rescale its data."
+            f"Subject {ids[usable.argmin()]!r} does not vary over these time points, or on a scale whose square "
+            "float32 cannot hold. Leave the subject out, or rescale its data."
         )
     return summary

@@ -47,7 +47,7 @@ class StoredEstimator(BaseEstimator):
         with NewStore(store, "model", overwrite=overwrite, by_workers=False) as new_store:
             location = write_model(new_store, model)
         if location == model.source:  # its lazy arrays read from the store that was just replaced
-            self._model = read_model(location)
+            self._model = read_model(location)._replace(live=model.live)
 
 
 class PerSubjectEstimator(StoredEstimator):

@@ -1,189 +1,217 @@
-"""Subjects after the first pass. An aligner learns from these alone, and reads no data."""
+"""The subjects that an aligner learns from, as summaries. A method works on them without knowing where they are.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+Small regions are in the memory of one task, as one summary of all subjects, and every call is made at once. A
+wide region has a summary for each subject, in files or on the workers, and every call is a Dask task.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from operator import methodcaller
+from typing import Any, Self
 
 import numpy as np
 from dask import delayed
-from dask.delayed import Delayed
 
-from dhyper.core import template as kernels
-from dhyper.core.decompose import LONGEST_EXACT, factor_bytes, square_bytes
-from dhyper.core.memory import check_task_memory
-from dhyper.core.shelf import Shelf, Shelves
-from dhyper.core.subjects import Subjects
-from dhyper.core.summary import Penalty
-from dhyper.core.tasks import compute, share, tree
-from dhyper.errors import warn
+from dhyper.core import tasks
+from dhyper.core.arrays import Array, join_padded
+from dhyper.core.scratch import Kept, Scratch, opened
+from dhyper.core.summary import Summary
 
-_STEPS_PER_GRAPH = 10
-_TOLERANCE, _MOST_STEPS = 1e-6, 1000
+Later = Any  # a value, or the task that will give it. `Group.compute` turns either into the value
+Own = np.ndarray | Sequence[Any]  # a (subject, ...) array, or one value for each summary
+_SUBJECTS_PER_TASK = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
-    """Arrays over subjects follow the order of `subjects`."""
+    """Subjects in the order of their ids, each of whom has every region of the stack."""
 
-    shelf: Shelf
-    shelves: Shelves
-    has_time: np.ndarray  # (subject, time)
-    labels: np.ndarray  # (subject, time)
+    ids: list[str]
+    rows: np.ndarray  # (subject, time)
+    classes: np.ndarray  # (subject, time), as in a Summary
     run: np.ndarray  # (time,)
-    widths: np.ndarray  # a bound on the rank of each summary
-    ranks: np.ndarray  # numerical ranks, counted as far as the aligner asked
-
-    @property
-    def subjects(self) -> list[str]:
-        return list(self.shelf.entries)
+    n_voxels: np.ndarray  # (subject, region)
+    widths: np.ndarray  # (subject, region): a bound on the rank of each summary
+    ranks: np.ndarray  # (subject, region): numerical ranks, counted as far as the method asked
+    summaries: list[Kept]  # one of all subjects, or one for each
+    scratch: Scratch | None  # where a wide region's summaries are kept
+    regions: np.ndarray  # each region's place in the stack that the driver gave
+    warnings: list[tuple[int, str]] = field(default_factory=list)  # by that place
 
     @property
     def counts(self) -> np.ndarray:
         """Subjects per time point."""
-        return self.has_time.sum(axis=0)
+        return self.rows.sum(axis=0)
 
     @property
-    def rank(self) -> int:
+    def rank(self) -> np.ndarray:
+        """(region,): how many components the subjects can share."""
         return shared_rank(self.ranks)
 
-    def subset(self, chosen: np.ndarray) -> "Group":
-        """The subjects at these rising positions."""
-        arrays = {name: getattr(self, name)[chosen] for name in ("has_time", "labels", "widths", "ranks")}
-        return replace(self, shelf=self.shelf.subset([self.subjects[i] for i in chosen]), **arrays)
+    def warn(self, where: np.ndarray | np.bool | bool, message: str | Callable[[int], str]) -> None:
+        """Warn of the regions that a mask marks. The message may be a function of the region's position."""
+        for position in np.flatnonzero(np.broadcast_to(where, self.regions.shape)).tolist():
+            text = message if isinstance(message, str) else message(position)
+            self.warnings.append((int(self.regions[position]), text))
 
-    def derive(self, function: Callable[..., Any], *args: Any, step: str) -> "Group":
-        return replace(self, shelf=self.shelves.derive(self.shelf, function, *args, step=step))
+    def select(self, subjects: np.ndarray | None = None, regions: np.ndarray | None = None) -> Self:
+        """The subjects and regions at these rising positions."""
+        who, where = (
+            np.ones(n, bool) if chosen is None else np.isin(np.arange(n), chosen)
+            for n, chosen in zip(self.ranks.shape, (subjects, regions), strict=True)
+        )
+        if who.all() and where.all():
+            return self
+        if self.scratch:
+            summaries = [summary for summary, chosen in zip(self.summaries, who, strict=True) if chosen]
+        else:
+            summaries = [opened(self.summaries[0]).select(who, where)]
+        tables = {name: getattr(self, name)[np.ix_(who, where)] for name in ("n_voxels", "widths", "ranks")}
+        return replace(
+            self,
+            ids=[subject for subject, chosen in zip(self.ids, who, strict=True) if chosen],
+            rows=self.rows[who],
+            classes=self.classes[who],
+            summaries=summaries,
+            regions=self.regions[where],
+            **tables,
+        )
+
+    def split(self, train: np.ndarray, held: np.ndarray, rows: np.ndarray | None = None) -> Self:
+        """The group on the time points that `train` marks, as `Summary.split` gives it.
+
+        It costs nothing until a summary is used, so follow it with `map` if that is to happen often.
+        """
+        own = self.rows & (True if rows is None else rows[:, 0])
+        sides = [None] * len(self.summaries) if rows is None else self._cut(rows)
+        summaries: list[Kept] = [
+            self._deferred(methodcaller("split", train, held, own_rows), summary)
+            for summary, own_rows in zip(self.summaries, sides, strict=True)
+        ]
+        most = own[:, train].sum(axis=1, keepdims=True)
+        return replace(
+            self,
+            rows=own[:, train],
+            classes=self.classes[:, train],
+            run=self.run[train],
+            widths=np.minimum(self.widths, most),
+            ranks=np.minimum(self.ranks, most - 1),
+            summaries=summaries,
+        )
+
+    def map(self, function: Callable[..., Summary], *args: Any, step: str, own: Own | None = None) -> Self:
+        """The group with `function(summary, *args)` for its summaries. They are computed now, and kept."""
+        results = self.each(function, *args, own=own)
+        if not self.scratch:
+            return replace(self, summaries=results)
+        size = 8 * self.run.size * int(self.widths.max())
+        return replace(self, summaries=self.scratch.keep(results, size, step))
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Later:
+        """`function(*args)`, near the summaries. Arguments may be what other calls gave."""
+        return delayed(function)(*args) if self.scratch else function(*args)
+
+    def each(self, function: Callable[..., Any], *args: Any, own: Own | None = None) -> list[Later]:
+        """`function(summary, *args)` for each of `summaries`.
+
+        `own` is a further argument: a (subject, ...) array, or a list that an earlier `each` or `keep` gave.
+        """
+        args = self._shared(args)
+        extra = [()] * len(self.summaries) if own is None else [(each,) for each in self._cut(own)]
+        call = _Named(_on_summary, function)
+        return [
+            self.call(call, summary, *args, *more)
+            for summary, more in zip(self.summaries, extra, strict=True)
+        ]
+
+    def sum(self, function: Callable[..., Any], *args: Any) -> Later:
+        """The total of `function(summary, *args)`, which gives the sum over its subjects: an array, or a tuple."""
+        if not self.scratch:
+            return self.each(function, *args)[0]
+        # Summaries in files are read one at a time, so a task can take several, and fewer sums travel.
+        size = min(-(-len(self.ids) // 8), _SUBJECTS_PER_TASK) if self.scratch.is_used else 1
+        call, args = delayed(_Named(_sum_of, function)), self._shared(args)
+        return tasks.tree(sum_up, [call(some, *args) for some in tasks.batches(self.summaries, size)])
+
+    def tree(self, combine: Callable[..., Any], parts: list[Later], *args: Any) -> Later:
+        """Reduce the (subject, ...) arrays that `each` gave by `combine(list, *args)`, a few subjects at a time."""
+        if self.scratch:
+            return tasks.tree(combine, [delayed(_only)(part) for part in parts], *args)
+        return tasks.tree(combine, [parts[0][i, ...] for i in range(len(self.ids))], *args, now=True)
+
+    def compute(self, results: Sequence[Later], step: str) -> list[Any]:
+        """The values, which must be on the host. `step` is shown as the progress."""
+        return tasks.compute(results, step) if self.scratch else list(results)
+
+    def keep(self, results: Sequence[Later], step: str) -> list[Later]:
+        """Compute values for later calls, and leave them near the summaries."""
+        return [tasks.share(each) for each in tasks.persist(results, step)] if self.scratch else list(results)
+
+    def gather(self, function: Callable[..., Any], *args: Any, step: str) -> list[np.ndarray]:
+        """The (subject, ...) host arrays of `function(summary, *args)`, which gives a tuple of them."""
+        return [
+            join_padded(parts) for parts in zip(*self.compute(self.each(function, *args), step), strict=True)
+        ]
+
+    def _cut(self, own: Own) -> Sequence[Any]:
+        if not isinstance(own, np.ndarray):
+            return own
+        return [own[i : i + 1] for i in range(len(own))] if self.scratch else [own]
+
+    def _shared(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(tasks.share(x) if self.scratch and isinstance(x, np.ndarray) else x for x in args)
+
+    def _deferred(self, function: Callable[[Summary], Summary], summary: Kept) -> Kept:
+        return (
+            tasks.built(partial, _on_summary, function, summary)
+            if self.scratch
+            else function(opened(summary))
+        )
 
 
-def shared_rank(ranks: np.ndarray) -> int:
+class _Named:
+    """`wrapper(function, ...)`, which Dask's dashboard shows under the function's name."""
+
+    def __init__(self, wrapper: Callable[..., Any], function: Callable[..., Any]) -> None:
+        self._call, self.__name__ = partial(wrapper, function), getattr(function, "__name__", "summary")
+
+    def __call__(self, *args: Any) -> Any:
+        return self._call(*args)
+
+
+def _on_summary(function: Callable[..., Any], summary: Kept, *args: Any) -> Any:
+    return function(opened(summary), *args)
+
+
+def _sum_of(function: Callable[..., Any], summaries: list[Kept], *args: Any) -> Any:
+    total = function(opened(summaries[0]), *args)
+    for summary in summaries[1:]:
+        total = sum_up([total, function(opened(summary), *args)])
+    return total
+
+
+def _only(stack: Array) -> Array:
+    return stack[0, ...]
+
+
+def sum_up(parts: list[Any]) -> Any:
+    """The sum of arrays, or of tuples of them."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], tuple):
+        return tuple(sum_up(list(each)) for each in zip(*parts, strict=True))
+    total = parts[0] + parts[1]
+    for part in parts[2:]:
+        total += part
+    return total
+
+
+def shared_rank(ranks: np.ndarray) -> np.ndarray:
     """How many components subjects of these ranks can share: two must have each. The others fill part of the space."""
-    return int(np.sort(ranks)[-2:][0])
+    return np.sort(ranks, axis=0)[-2:][0]
 
 
 def is_small(ranks: np.ndarray) -> np.ndarray:
     """Which subjects have under a quarter of the usual rank. At least two do not."""
-    return 4 * ranks < min(np.median(ranks), shared_rank(ranks))
-
-
-def measure_ranks(group: Group, most: int) -> np.ndarray:
-    """The summaries' numerical ranks, counted up to `most`."""
-    ranks = [delayed(_rank)(group.shelf.get(subject), most) for subject in group.subjects]
-    return np.array(compute(ranks, "Checking the subjects"))
-
-
-def _rank(summary: Any, most: int) -> int:
-    return summary.rank(most)
-
-
-def merges_exactly(n_times: int) -> bool:
-    """What "auto" does. It follows from the data alone, so that no result depends on the workers."""
-    return n_times <= LONGEST_EXACT
-
-
-def is_narrow(widths: np.ndarray, n_times: int) -> bool:
-    """Whether the untruncated factors are the cheaper way to merge exactly."""
-    return 2 * int(widths.sum()) <= n_times
-
-
-def merge_width(k: int, rank: int | None) -> tuple[int, int]:
-    """How many columns the incremental solver takes from each subject, and keeps at each merge."""
-    rank = rank or max(5 * k, 100)
-    return rank, max(3 * k, rank)
-
-
-def check_merge(subjects: Subjects, k: int, rank: int | None, *, exact: bool, advice: str = "") -> None:
-    n_times = subjects.has_time.shape[1]
-    if exact:
-        narrow = is_narrow(subjects.n_voxels, n_times)
-        needed = factor_bytes(n_times, int(subjects.n_voxels.sum())) if narrow else square_bytes(n_times)
-        check_task_memory(needed, f"The exact solver at {n_times} time points", advice)
-    else:
-        needed = factor_bytes(n_times, min(2 * merge_width(k, rank)[1], n_times))
-        check_task_memory(needed, "The incremental solver", "Pass a lower rank or n_components. ")
-
-
-def add_template(group: Group, penalty: Penalty, k: int, rank: int | None, *, exact: bool) -> Delayed:
-    """The top k left singular vectors of [Z_1 ... Z_S], as a host array, by a tree over subjects."""
-    counts = group.counts
-    if exact and not is_narrow(group.widths, counts.size):
-        total = group.shelf.total(kernels.projector, penalty)
-        return delayed(kernels.template_from_projectors)(total, counts, k)
-    rank, most = (counts.size, counts.size) if exact else merge_width(k, rank)
-    shared = share(counts)
-    factors = [delayed(kernels.factor)(group.shelf.get(s), penalty, rank, shared) for s in group.subjects]
-    return delayed(kernels.template_from_factor)(tree(kernels.merge_factors, factors, most), counts, k)
-
-
-def solve_template(group: Group, penalty: Penalty, k: int, rank: int | None, *, exact: bool) -> np.ndarray:
-    return compute([add_template(group, penalty, k, rank, exact=exact)], "Merging subjects")[0]
-
-
-def iterate(
-    group: Group,
-    start: Any,
-    contribute: Callable[..., Any],
-    update: Callable[[Any, Any], tuple[Any, bool]],
-    *args: Any,
-    most: int,
-) -> tuple[Any, int]:
-    """Repeat `state, done = update(state, sum of contribute(summary, state, *args))`. Also gives the count.
-
-    Several steps share a graph; those after the last one do nothing.
-    """
-    progress = (start, False, 0)
-    while not progress[1] and progress[2] < most:
-        current = share(progress)
-        for _ in range(min(_STEPS_PER_GRAPH, most - progress[2])):
-            total = group.shelf.total(_contribute, current, contribute, args)
-            current = delayed(_advance)(current, total, update)
-        [progress] = compute([current], "Refining the template")
-    return progress[0], progress[2]
-
-
-def _contribute(summary: Any, progress: Any, contribute: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    return 0 if progress[1] else contribute(summary, progress[0], *args)
-
-
-def _advance(progress: Any, total: Any, update: Callable[[Any, Any], tuple[Any, bool]]) -> Any:
-    return progress if progress[1] else (*update(progress[0], total), progress[2] + 1)
-
-
-def mean_update(
-    counts: np.ndarray, tolerance: float, old: np.ndarray, total: np.ndarray
-) -> tuple[np.ndarray, bool]:
-    """The mean over the subjects that have each row, and whether it has stopped moving."""
-    new = total / np.maximum(counts, 1)[:, None]
-    return new, bool(np.linalg.norm(new - old) <= tolerance * np.linalg.norm(new))
-
-
-def refine_whitened(group: Group, start: np.ndarray, penalty: Penalty) -> np.ndarray:
-    """The template under the subject constraint, from that under the template constraint."""
-    update = partial(_accelerated_update, group.counts)
-    state, steps = iterate(
-        group, _Momentum(start, start, 0), _whitened_fit, update, penalty, most=_MOST_STEPS
-    )
-    if steps == _MOST_STEPS:
-        warn(
-            f"The template still moved after {steps} steps: its last components are barely told from the next. "
-            "Fewer components settle sooner."
-        )
-    return state.template
-
-
-class _Momentum(NamedTuple):
-    template: np.ndarray
-    ahead: np.ndarray  # where the next step starts
-    streak: int
-
-
-def _whitened_fit(summary: Any, state: _Momentum, penalty: Penalty) -> np.ndarray:
-    return kernels.whitened_fit(summary, state.ahead, penalty)
-
-
-def _accelerated_update(counts: np.ndarray, state: _Momentum, total: np.ndarray) -> tuple[_Momentum, bool]:
-    """Plain steps are a slow power method, so add Nesterov's momentum, and drop it when it overshoots."""
-    new, done = mean_update(counts, _TOLERANCE, state.ahead, total)
-    step = new - state.template
-    streak = state.streak + 1 if np.vdot(new - state.ahead, step) > 0 else 0
-    return _Momentum(new, new + max(streak - 1, 0) / (streak + 2) * step, streak), done
+    return 4 * ranks < np.minimum(np.median(ranks, axis=0), shared_rank(ranks))

@@ -1,82 +1,136 @@
-"""What the summaries tell of the data: each subject's rank, and faults worth a warning."""
+"""What is checked in the summaries before a method learns from them: their ranks, and the baselines of runs."""
 
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
-from dask import delayed
 
-from dhyper.core.shelf import Shelf
-from dhyper.core.summary import Summary
-from dhyper.core.tasks import compute, share
-from dhyper.core.timing import Baselines, Peak, baselines, lags, peaks, signature, trends
-from dhyper.errors import listing, warn
+from dhyper.core.arrays import namespace, to_host
+from dhyper.core.group import Group
+from dhyper.core.lags import trends
+from dhyper.core.linalg import left_singular, squares
+from dhyper.core.method import Needs
+from dhyper.core.summary import FACTOR_NOISE, GRAM_NOISE, Gram, Spectrum, Summary, following_rows
+from dhyper.errors import InputError, listing
 
-_REFERENCE_SUBJECTS = 16
-
-
-class _Finding(NamedTuple):
-    rank: int
-    baselines: Baselines
-    peaks: list[tuple[Peak, Peak] | None]  # for each of `_stretches`
+_SHORTEST_RUN = 10
+_STEP = "Checking the subjects"
 
 
-def inspect(
-    shelf: Shelf, run: np.ndarray, most_rank: int, *, timed: bool, reference: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray | None, Baselines]:
-    """Warn of faults. Gives the ranks up to `most_rank`, the group's signature in time, and anyone's baselines.
+def inspect(group: Group, needs: Needs, *, timed: bool, fitting: bool) -> Group:
+    """The group to learn from, with its ranks counted. Warns of runs that differ in their baselines.
 
-    If rows are `timed`, each subject is compared with a `reference` signature, or else with the others.
+    Everyone's runs start together, so a fit would align their baselines. A template over time is therefore
+    learned without them, and the maps take them to nothing shared.
     """
-    subjects = list(shelf.entries)
-    sample = subjects[:: -(-len(subjects) // _REFERENCE_SUBJECTS)] if timed and reference is None else []
-    own = {subject: delayed(trends)(shelf.get(subject)) for subject in sample}
-    common = delayed(signature)(list(own.values())) if sample else share(reference)
-    runs, results = share(run), []
-    for subject in subjects:
-        others = delayed(signature)([own[s] for s in sample if s != subject]) if subject in own else common
-        results.append(delayed(_inspect)(shelf.get(subject), runs, most_rank, own.get(subject), others))
-    *findings, reference = compute([*results, common], "Checking the subjects")
-    if stepped := [s for s, found in zip(subjects, findings, strict=True) if found.baselines.dwarfing]:
-        warn(
-            f"In subject {listing(stepped)}, most of the variance is in the baselines of runs, which say nothing "
-            "of alignment and stay in the mapped data. Standardize each run, as from_arrays(..., run=...) does."
-        )
-    if timed:
-        table = np.array([lags(list(own)) for own in zip(*(found.peaks for found in findings), strict=True)])
-        for subject, own_lags in zip(subjects, table.T, strict=True):
-            _warn_of_lag(subject, own_lags, np.unique(run))
-    anyone = Baselines(*np.any([found.baselines for found in findings], axis=0).tolist())
-    return np.array([found.rank for found in findings]), reference, anyone
-
-
-def _warn_of_lag(subject: str, shifts: np.ndarray, runs: np.ndarray) -> None:
-    """`shifts` has the lag over all rows, and then that in each run, if there are several."""
-    if not shifts.any():
-        return
-    whole, by_run = shifts[0], shifts[1:]
-    shift, where = whole, ""
-    if by_run.any() and (by_run != whole).any():
-        shift = by_run[np.abs(by_run).argmax()]
-        where = f" in run {listing(runs[by_run == shift])}"
-        if (rest := (by_run != 0) & (by_run != shift)).any():
-            where += f", and at another in run {listing(runs[rest])}"
-    warn(
-        f"Subject {subject!r} fits the others best at a lag of {shift:+d} rows{where}: its data come "
-        f"{'later' if shift > 0 else 'earlier'} than theirs. Check where its scans start (start=)."
+    ranks, stepped, known = group.gather(_measure, needs.most_components, group.run, timed, step=_STEP)
+    ids = np.array(group.ids, object)
+    group.warn(
+        stepped.any(axis=0),
+        lambda region: (
+            f"In subject {listing(ids[stepped[:, region]])}, most of the variance is in the baselines of runs, which "
+            "say nothing of alignment and stay in the mapped data. Standardize each run, as "
+            "from_arrays(..., run=...) does."
+        ),
+    )
+    if timed and fitting and (stepped | known).any():
+        if stepped.any() and not needs.linear:
+            raise InputError(
+                "A nonlinear kernel would align the baselines of runs. Standardize each run, as "
+                "from_arrays(..., run=...) does."
+            )
+        where = stepped.any(axis=0), (stepped | known).any(axis=0)
+        group = group.map(_without_baselines, group.run, *where, step="Removing baselines")
+        ranks = with_ranks(group, needs.most_components).ranks
+    if needs.linear:
+        return replace(group, ranks=ranks)
+    # However few the voxels, what the method makes of a summary is time by time.
+    n_rows = np.broadcast_to(group.rows.sum(axis=1, keepdims=True), ranks.shape)
+    return replace(
+        group, ranks=np.minimum(n_rows - 1, needs.most_components), widths=0 * n_rows + group.run.size
     )
 
 
-def _stretches(run: np.ndarray) -> list[np.ndarray]:
-    """Masks of all rows, and of each run if there are several: every scan can start late on its own."""
-    numbers = np.unique(run)
-    return [np.ones(run.size, bool), *(run == number for number in numbers if numbers.size > 1)]
+def with_ranks(group: Group, most: int) -> Group:
+    """The group with its numerical ranks, counted up to `most`."""
+    return replace(group, ranks=group.gather(_ranks, most, step=_STEP)[0])
 
 
-def _inspect(
-    summary: Summary, run: np.ndarray, most_rank: int, own: np.ndarray | None, others: np.ndarray | None
-) -> _Finding:
-    found = []
-    if others is not None:
-        own = trends(summary) if own is None else own
-        found = [peaks(own[rows], others[rows]) for rows in _stretches(run)]
-    return _Finding(summary.rank(most_rank), baselines(summary, run, timed=others is not None), found)
+def find_trends(group: Group) -> dict[str, np.ndarray]:
+    """Each subject's principal time courses in the first region, for `check_lags`."""
+    [found] = group.gather(_trends, step=_STEP)
+    return dict(zip(group.ids, found[:, 0], strict=True))
+
+
+def _trends(summary: Summary) -> tuple[np.ndarray]:
+    return (trends(summary),)
+
+
+def _ranks(summary: Summary, most: int) -> tuple[np.ndarray]:
+    return (summary.rank(most),)
+
+
+def _measure(summary: Summary, most: int, run: np.ndarray, timed: bool) -> tuple[np.ndarray, ...]:
+    """As (subject, region): the ranks, and two signs of baselines.
+
+    The first is that most of the variance lies between runs, or between sudden steps where runs are not known.
+    The second is that far more lies between the known runs than chance puts there.
+    """
+    stepped, known = _runs(summary, run, np.array(timed)), _runs(summary, run, np.array(False))
+    chance = (known.any(axis=-2).sum(axis=-1) - 1) / summary.rows.sum(axis=1)[:, None]
+    between = _share(summary, known)
+    dwarfing = (_share(summary, stepped) if timed else between) > 0.5
+    return summary.rank(most), dwarfing, between > np.maximum(3 * chance, 0.005)
+
+
+def _share(summary: Summary, runs: np.ndarray) -> np.ndarray:
+    """The share of the variance that lies between these runs, where there are several."""
+    several = runs.any(axis=-2).sum(axis=-1) > 1
+    if not several.any():
+        return np.zeros(summary.energy.shape)
+    members = summary.beside(runs)
+    between = namespace(members).sum(members * summary.times(members), axis=(-2, -1))
+    return to_host(between) / summary.energy * several
+
+
+def _runs(summary: Summary, run: np.ndarray, stepped: np.ndarray) -> np.ndarray:
+    """(subject, region, time, run) unit vectors, for the runs that are not very short.
+
+    In the regions that `stepped` marks, a sudden step from one row to the next also starts a run.
+    """
+    rows, later = summary.rows[:, None], following_rows(summary.rows)[:, None]
+    ends = rows & (run[later] != run)
+    if stepped.any():
+        norms, products = summary.neighbours()
+        steps = norms + np.take_along_axis(norms, later, -1) - 2 * products
+        inner = rows & (later > np.arange(run.size))
+        ranked, middle = np.sort(np.where(inner, steps, np.inf)), inner.sum(axis=-1, keepdims=True) // 2
+        ends = ends | (inner & (steps > 5 * np.take_along_axis(ranked, middle, -1)) & stepped[..., None])
+    stretch = np.cumsum(ends, axis=-1) - ends
+    n_stretches, flat = stretch.max() + 1, stretch.reshape(-1, run.size)
+    cells = (flat + n_stretches * np.arange(len(flat))[:, None])[
+        np.broadcast_to(rows, ends.shape).reshape(flat.shape)
+    ]
+    sizes = np.bincount(cells, minlength=n_stretches * len(flat)).reshape(*ends.shape[:2], -1)
+    long = sizes >= _SHORTEST_RUN
+    number = np.take_along_axis(np.where(long, np.cumsum(long, axis=-1) - 1, -1), stretch, -1)
+    members = (number[..., None] == np.arange(max(long.sum(axis=-1).max(), 1))) & rows[..., None]
+    return members / np.sqrt(np.maximum(members.sum(axis=-2, keepdims=True), 1))
+
+
+def _without_baselines(summary: Summary, run: np.ndarray, stepped: np.ndarray, where: np.ndarray) -> Spectrum:
+    """The summary less each run's mean, in the regions marked. Its energy stays, so that a ridge gives the same eps."""
+    spectrum, members = (
+        summary.spectrum(),
+        summary.beside(_runs(summary, run, stepped) * where[:, None, None]),
+    )
+    factor = spectrum.factor()
+    values, basis = left_singular(factor - members @ (members.mT @ factor))
+    noise = GRAM_NOISE if isinstance(summary, Gram) else FACTOR_NOISE
+    real = to_host(values) > noise * to_host(squares(spectrum.values[..., None]))[..., None] ** 0.5
+    if not real[..., 0].all():
+        raise InputError(
+            "A subject's data hold nothing but the baselines of runs, to within round-off. Standardize each run, "
+            "as from_arrays(..., run=...) does."
+        )
+    kept = summary.beside(real)
+    return replace(spectrum, data=basis * kept[..., None, :], values=values * kept)

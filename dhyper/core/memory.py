@@ -13,7 +13,6 @@ from distributed.system import MEMORY_LIMIT
 
 from dhyper.core.tasks import (
     active_client,
-    inline_budget,
     local_threads,
 )
 from dhyper.errors import TooLargeError
@@ -77,8 +76,6 @@ def task_needs() -> Iterator[list[int]]:
 
 def task_budget() -> int:
     """Bytes for one task."""
-    if budget := inline_budget.get():
-        return budget
     if setting := dask.config.get("dhyper.task-memory", None):
         return int(parse_bytes(setting))
     return active_workers().task_bytes
@@ -115,8 +112,6 @@ def _more_memory(needed: int) -> str:
     if dask.config.get("dhyper.task-memory", None):
         return "Give each worker more memory, and raise the setting dhyper.task-memory."
     advice = "Give each worker more memory or fewer threads"
-    if inline_budget.get():  # within a task, which knows only its own share
-        return f"{advice}."
     if not active_workers().number:
         return "Use more memory, or fewer threads: dask.config.set(num_workers=1), or --workers 1."
     megabytes = -(-(needed + INTERPRETER_BYTES) // int(PAUSE * 10**7)) * 10

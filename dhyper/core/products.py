@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dhyper.core.arrays import Array, cast, double, like, namespace, single, to_host
+from dhyper.core.arrays import Array, double, like, single, to_host
 from dhyper.core.linalg import centred, norm
 
 
@@ -49,21 +49,10 @@ def sketch(blocks: Iterable[Array], probe: np.ndarray) -> tuple[Array, float]:
     return image, energy
 
 
-def back_project(x: Array, taken_off: Array | None, weights: Array) -> tuple[np.ndarray, np.ndarray]:
-    """X' weights for centred weights, in their precision, and the voxels' float64 means. Host arrays."""
-    averaging = like(np.full((x.shape[0], 1), 1 / x.shape[0]), weights)
-    product = to_host(namespace(x).concat([weights, averaging], axis=1).T @ cast(x, weights))
-    means = product[-1].astype(float)
-    return product[:-1].T, means if taken_off is None else means + to_host(taken_off)
-
-
-def project(x: Array, means: np.ndarray, maps: np.ndarray, *, norms: bool = False) -> np.ndarray:
-    """(x - means) maps, as a float64 host array. With `norms`, a last column has |x - means|^2 for each row."""
+def less_means(x: Array, means: np.ndarray) -> Array:
+    """Rows less the voxels' float64 means, as float32. A large mean is taken off in two parts, to lose no digits."""
     rounded = like(means, x)
     with np.errstate(invalid="ignore", over="ignore"):
         rest = single(x - rounded)
         rest -= like(means - to_host(rounded), rest)
-        product = to_host(rest @ like(maps, rest)).astype(float)
-    if norms:
-        return np.column_stack([product, to_host(namespace(x).sum(double(rest * rest), axis=1))])
-    return product
+    return rest

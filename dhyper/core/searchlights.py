@@ -1,80 +1,38 @@
-"""Placing searchlights over the voxels, and grouping them into tiles that one task can hold."""
+"""Placing searchlights. Distances are a straight line in a volume, and run along the mesh on a surface."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import xarray as xr
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import dijkstra
+from scipy.spatial import KDTree
 
-from dhyper.core.decompose import block_bytes
-from dhyper.core.memory import check_task_memory, client_budget
-from dhyper.core.neighbours import Structure
-from dhyper.core.searchlight import Tile, batch_bytes
+from dhyper.core.memory import client_budget
+from dhyper.core.regions import Regions
 from dhyper.errors import InputError, TooLargeError
 
-PAGE = 1024  # a subject's maps are stored as (page, entry), with the same number of pages for each tile
-
 _SLACK = 1e-4  # on a grid, voxels lie at exactly the radius, and headers round their affines
-_TILE_ENTRIES = 2**21
-_TILE_CELLS = 2**21  # of a tile's series, before its halo
 _BYTES_PER_MEMBER = 64  # while they are being placed
+_TUNED_TOGETHER = 8  # neighbouring searchlights, of which the largest is tuned for all
+
+Ball = Callable[[int, float], tuple[np.ndarray, np.ndarray]]  # a voxel and a radius to voxels and distances
 
 
-@dataclass(frozen=True)
-class Searchlights:
-    """All searchlights, tile after tile. A voxel's position is its place in `voxel_id`."""
-
-    voxel_id: np.ndarray  # sorted
-    centre: np.ndarray  # the `voxel_id` of each
-    size: np.ndarray
-    member: np.ndarray  # positions, of one searchlight after another
-    weight: np.ndarray
-    tile_size: np.ndarray  # in searchlights
-
-    def arrays(self) -> dict[str, tuple[str, np.ndarray]]:
-        """For a model's state."""
-        dims = ("template_voxel", "searchlight", "searchlight", "member", "member", "tile")
-        return {
-            f"searchlight_{field.name}": (dim, getattr(self, field.name))
-            for field, dim in zip(fields(self), dims, strict=True)
-        }
-
-    @classmethod
-    def of(cls, state: xr.Dataset) -> "Searchlights":
-        return cls(*(state[f"searchlight_{field.name}"].values for field in fields(cls)))
-
-    @cached_property
-    def tiles(self) -> list[Tile]:
-        cuts = np.cumsum(self.tile_size)[:-1]
-        members, weights = (np.split(x, np.cumsum(self.size)[cuts - 1]) for x in (self.member, self.weight))
-        tiles = []
-        for sizes, member, weight in zip(np.split(self.size, cuts), members, weights, strict=True):
-            voxels, local = np.unique(member, return_inverse=True)
-            tiles.append(Tile(voxels, sizes, local.astype(np.int32), weight))
-        return tiles
-
-    @cached_property
-    def tile_pages(self) -> int:
-        return -(-max(tile.n_entries for tile in self.tiles) // PAGE)
-
-    def pages(self, tile: int) -> slice:
-        return slice(tile * self.tile_pages, (tile + 1) * self.tile_pages)
-
-    def count(self, marked: np.ndarray) -> np.ndarray:
-        """How many of each searchlight's voxels a mask over the positions marks."""
-        return np.add.reduceat(marked[self.member], np.cumsum(self.size) - self.size, dtype=np.int32)
-
-    def check_memory(self, n_rows: int, advice: str) -> None:
-        largest, widest = int(self.size.max()), max(tile.voxels.size for tile in self.tiles)
-        reading = min(block_bytes(n_rows), 12 * n_rows * self.voxel_id.size)
-        needed = 24 * widest * n_rows + 12 * PAGE * self.tile_pages + batch_bytes(largest, n_rows) + reading
-        check_task_memory(needed, f"A tile of searchlights of up to {largest:,} voxels", advice)
+class Mesh(NamedTuple):
+    points: np.ndarray  # (vertex, 3), in mm
+    faces: np.ndarray  # (triangle, 3)
 
 
-def place(
-    voxel_id: np.ndarray, structures: list[Structure], radius: float, spacing: float, n_rows: int
-) -> Searchlights:
+class Structure(NamedTuple):
+    """Voxels that a searchlight may join: a volume, or one hemisphere."""
+
+    points: np.ndarray
+    ball: Ball
+
+
+def place(voxel_id: np.ndarray, structures: list[Structure], radius: float, spacing: float) -> Regions:
     """Searchlights over the voxels of these structures, which follow each other in `voxel_id`."""
     centres, members, weights = [], [], []
     room = client_budget() // _BYTES_PER_MEMBER
@@ -94,16 +52,26 @@ def place(
         )
 
     points = np.concatenate([structure.points for structure in structures])[centres]
-    n_tiles = max(-(-(size**2).sum() // _TILE_ENTRIES), -(-voxel_id.size * n_rows // _TILE_CELLS))
-    tiles = [
-        tile[np.argsort(size[tile], kind="stable")]
-        for tile in _bisect(np.arange(size.size), points, size**2, min(n_tiles, size.size))
-    ]
-    order = np.concatenate(tiles)
+    together = _bisect(np.arange(size.size), points, -(-size.size // _TUNED_TOGETHER))
+    order, starts = np.concatenate(together), np.cumsum([0, *map(len, together)])
+    tuned_as = np.repeat(starts[:-1] + [size[own].argmax() for own in together], np.diff(starts))
     member, weight = (np.concatenate([each[i] for i in order]) for each in (members, weights))
-    weight = (weight / np.bincount(member, weight)[member]).astype(np.float32)
-    tile_size = np.array([tile.size for tile in tiles])
-    return Searchlights(voxel_id, voxel_id[centres][order], size[order], member, weight, tile_size)
+    return searchlights(voxel_id, voxel_id[centres][order], size[order], member, weight, tuned_as)
+
+
+def searchlights(
+    voxel_id: np.ndarray,
+    centres: np.ndarray,
+    sizes: np.ndarray,
+    members: np.ndarray,
+    weights: np.ndarray,
+    tuned_as: np.ndarray | None = None,
+) -> Regions:
+    """Searchlights from their members, one after another. The weights are scaled to add up to 1 at each voxel."""
+    totals = np.bincount(members, weights, voxel_id.size)[members]
+    weights = (weights / np.where(totals > 0, totals, 1)).astype(np.float32)
+    membership = csr_array((weights, members, np.cumsum([0, *sizes])), (sizes.size, voxel_id.size))
+    return Regions(membership, centres, "searchlight", voxel_id, tuned_as, "member")
 
 
 def _cover(
@@ -121,11 +89,65 @@ def _cover(
         start += len(points)
 
 
-def _bisect(chosen: np.ndarray, points: np.ndarray, cost: np.ndarray, n: int) -> list[np.ndarray]:
-    """n compact groups of about equal cost, by cutting across the longest side again and again."""
+def _bisect(chosen: np.ndarray, points: np.ndarray, n: int) -> list[np.ndarray]:
+    """n compact groups of about equal size, by cutting across the longest side again and again."""
     if n == 1:
         return [chosen]
     chosen = chosen[np.argsort(points[chosen, np.ptp(points[chosen], axis=0).argmax()], kind="stable")]
-    running, half = np.cumsum(cost[chosen]), n // 2
-    cut = np.clip(np.searchsorted(running, running[-1] * half / n, "right"), half, chosen.size - (n - half))
-    return _bisect(chosen[:cut], points, cost, half) + _bisect(chosen[cut:], points, cost, n - half)
+    cut = chosen.size * (n // 2) // n
+    return _bisect(chosen[:cut], points, n // 2) + _bisect(chosen[cut:], points, n - n // 2)
+
+
+def in_volume(cells: np.ndarray, shape: list[int], affine: list[list[float]]) -> Structure:
+    points = np.column_stack([*np.unravel_index(cells, shape), np.ones(cells.size)]) @ np.array(affine)[:3].T
+    return Structure(points, partial(_straight_ball, KDTree(points)))
+
+
+def _straight_ball(tree: KDTree, voxel: int, radius: float) -> tuple[np.ndarray, np.ndarray]:
+    near = np.sort(tree.query_ball_point(tree.data[voxel], radius))
+    return near, np.linalg.norm(tree.data[near] - tree.data[voxel], axis=1)
+
+
+def on_mesh(vertices: np.ndarray, mesh: Mesh) -> Structure:
+    """Paths may lead over any of the mesh, also where there are no data."""
+    tree, steps = KDTree(mesh.points), _steps(mesh)
+    position = np.full(len(mesh.points), -1)
+    position[vertices] = np.arange(vertices.size)
+
+    def ball(voxel: int, radius: float) -> tuple[np.ndarray, np.ndarray]:
+        near = _straight_ball(tree, vertices[voxel], radius)[0]  # no short path leaves these
+        start = np.searchsorted(near, vertices[voxel])
+        distances = dijkstra(steps[near][:, near], indices=start, limit=radius)
+        inside = np.isfinite(distances) & (position[near] >= 0)
+        return position[near[inside]], distances[inside]
+
+    return Structure(mesh.points[vertices], ball)
+
+
+def _steps(mesh: Mesh) -> csr_array:
+    """The lengths of the edges, and of the straight ways across two triangles that share one.
+
+    Along edges alone, a path zigzags: it is up to 15% too long between equilateral triangles, and 41% on a grid.
+    """
+    n, points = len(mesh.points), mesh.points
+    corners = np.concatenate([np.roll(mesh.faces, shift, axis=1) for shift in range(3)])
+    corners[:, :2].sort(axis=1)
+    corners = corners[np.lexsort(corners.T[::-1])]
+    first, second, apex = corners.T
+    edge, side = points[second] - points[first], points[apex] - points[first]
+    length = np.maximum(np.linalg.norm(edge, axis=1), 1e-9)
+    along, height = (edge * side).sum(axis=1) / length, np.linalg.norm(np.cross(edge, side), axis=1) / length
+
+    # Unfold each pair into a plane, and keep it if the line between the apexes crosses the shared edge.
+    a = np.flatnonzero((corners[1:, :2] == corners[:-1, :2]).all(axis=1) & (apex[1:] != apex[:-1]))
+    b = a + 1
+    span = height[a] + height[b]
+    crossing = along[a] * height[b] + along[b] * height[a]
+    straight = (crossing > 0) & (crossing < length[a] * span)
+    across = np.hypot(along[a] - along[b], span)[straight]
+
+    ends = np.hstack([[first, second], [apex[a[straight]], apex[b[straight]]]])
+    ends, lengths = np.hstack([ends, ends[::-1]]), np.tile(np.concatenate([length, across]), 2)
+    order = np.argsort(lengths, kind="stable")
+    shortest = order[np.unique((ends[0] * n + ends[1])[order], return_index=True)[1]]
+    return csr_array((lengths[shortest], tuple(ends[:, shortest].astype(np.int32))), shape=(n, n))

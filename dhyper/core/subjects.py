@@ -13,7 +13,7 @@ from dask.delayed import Delayed
 from dask.tokenize import tokenize
 
 from dhyper.core.arrays import Array, floating, keep, namespace, spread, to_host
-from dhyper.core.blocks import Block, Stream, fetch, fetch_rows, load_each, stream, streams
+from dhyper.core.blocks import Block, Stream, fetch, fetch_rows, load_each, read_once, stream, streams
 from dhyper.core.products import column_means, levelled
 from dhyper.core.survey import plain_arrays, scan_id, stray_error, survey
 from dhyper.core.tasks import built
@@ -60,6 +60,14 @@ class BlockReader:
         wanted = (columns >= self.start) & (columns < self.stop)
         return wanted if self.voxels is None else wanted & self.voxels[block.columns]
 
+    def only(self, columns: np.ndarray | None) -> "BlockReader":
+        """The reader of just these columns, if any are given. A block that holds none of them is not read."""
+        if columns is None or not self.blocks:
+            return self
+        wanted = np.zeros(self.blocks[-1].stop, bool)
+        wanted[columns[columns < wanted.size]] = True
+        return replace(self, voxels=wanted if self.voxels is None else wanted & self.voxels[: wanted.size])
+
     def levelled(self) -> Iterator[Array]:
         return (levelled(x, means)[0] for _, x, means in self.cells())
 
@@ -83,6 +91,15 @@ class Subjects:
     @cached_property
     def has_time(self) -> np.ndarray:
         return self.coords["has_time"].values
+
+    @cached_property
+    def classes(self) -> np.ndarray:
+        """(subject, time): the number of each row's label among the sorted labels; -1 for none, or an absent row."""
+        labels = self.coords["label"].values
+        labelled = self.has_time & (labels != "")
+        classes = np.full(labels.shape, -1, np.int16 if labelled.sum() < 2**15 else np.int32)
+        classes[labelled] = pd.factorize(labels[labelled].astype(object), sort=True)[0]
+        return classes
 
     @cached_property
     def n_voxels(self) -> np.ndarray:
@@ -115,13 +132,26 @@ class Subjects:
     def with_rows(self, has_time: np.ndarray) -> "Subjects":
         return replace(self, coords=self.coords.assign_coords(has_time=(_DIMS[:2], has_time)))
 
-    def reader(self, index: int, columns: slice = slice(0, None), voxels: Any = None) -> Delayed:
-        """A task argument that arrives as a BlockReader. `voxels` may refer to a mask to use instead of its own."""
+    def read_once(self) -> "Subjects":
+        """The same, but each block is read by a task of its own, and is held until all that use it are done."""
+        return replace(self, data=[read_once(source) for source in self.data])
+
+    @cached_property
+    def _masks(self) -> dict[int, Delayed]:
+        return {}
+
+    def reader(self, index: int, columns: slice | np.ndarray = slice(0, None), voxels: Any = None) -> Delayed:
+        """A task argument that arrives as a BlockReader, of a stretch of columns or of the blocks that hold some.
+
+        `voxels` may refer to a mask to use instead of the subject's own.
+        """
         source = self.data[index]
-        start, stop, _ = columns.indices(source.n_voxels)
+        start, stop, _ = (columns if isinstance(columns, slice) else slice(None)).indices(source.n_voxels)
         if voxels is None and self.n_voxels[index] < source.n_voxels:
-            voxels = self.has_voxel[index].whole()
-        blocks = source.covering(start, stop)
+            if index not in self._masks:
+                self._masks[index] = self.has_voxel[index].whole()
+            voxels = self._masks[index]
+        blocks = source.covering(start, stop) if isinstance(columns, slice) else source.holding(columns)
         return built(
             BlockReader, self.ids[index], blocks, start, stop, self._rows[index], voxels, self._times
         )

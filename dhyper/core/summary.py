@@ -1,230 +1,427 @@
-"""What one pass over a subject's voxels leaves: all that an aligner needs to know of them.
+"""All that an aligner needs to know of some subjects' voxels, in a stack of regions.
 
-A subject's centred data X = U diag(s) V' has n present rows. Both kinds of summary stand for the n x n
-matrix K = XX', and take and give arrays over the present rows.
+A subject's centred data in a region are X = U diag(s) V', with zeros in the rows that it lacks. A summary stands
+for the time-by-time matrix K = XX', in whichever of three forms is cheapest. A map is given by its weights A over
+the rows, as R = X'A, so no method needs the voxels themselves.
+
+Arrays are (subject, region, time, column), and a (region, time, column) template broadcasts against them.
 """
 
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import cached_property
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from dhyper.core.arrays import Array, cast, double, eye_like, keep, like, namespace, single, take, to_host
-from dhyper.core.linalg import centred, checked, doubly_centred, eigen, left_singular, norm
+from dhyper.core import linalg
+from dhyper.core.arrays import (
+    Array,
+    cast,
+    double,
+    eye_like,
+    keep,
+    lengthen,
+    like,
+    namespace,
+    single,
+    take,
+    to_host,
+)
+from dhyper.core.linalg import eigen, squares, to_power
 from dhyper.errors import InputError
 
 # Eigenvalues below these shares of |K|_F are round-off.
 GRAM_NOISE = 2e-6  # of float32 products
 FACTOR_NOISE = 1e-10  # of float64 products of float32 data
-# Above this share of |K|_F, eps drowns the round-off, and an inverse can stand in for a decomposition.
-_SAFE_EPS = 1e-4
+# Above these shares of |K|_F, eps drowns the round-off, and an inverse can stand in for a decomposition.
+_SAFE_GRAM_EPS, _SAFE_FACTOR_EPS = 1e-4, 1e-6
 _DWARFING_EPS = 1e8  # from here on K (K + eps I)^-1 is K / eps, and an inverse would lose its digits
 MOST_RIDGE = 1e8  # the mapped data shrink as 1 / ridge, and beyond this are lost beside their offset
+_BAND_ROWS = 96
+_BY_SUBJECT = ("rows", "classes", "held_rows")  # the fields without a region axis
+
+Kind = TypeVar("Kind", bound="Summary")
 
 
-class Spectrum(NamedTuple):
-    """K = basis diag(values) basis', with the values falling."""
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """What the three forms have in common. `eps` is always a (subject, region) host array."""
 
-    basis: Array
-    values: Array
-    rows: np.ndarray  # which time points are present
-    n_voxels: int
-    energy: float  # |X|_F^2, which includes what a truncated basis leaves out
+    data: Array
+    _: KW_ONLY
+    rows: np.ndarray  # (subject, time): which rows are present
+    classes: np.ndarray  # (subject, time): the number of the row's label among the sorted ones, or -1
+    n_voxels: np.ndarray  # (subject, region)
+    energy: np.ndarray  # (subject, region): |X|_F^2, which includes what a truncated form leaves out
+    # After `split`, the held-out rows H, less the training mean: HX' = held @ held_factor', or `held` itself.
+    held: Array | None = None
+    held_factor: Array | None = None
+    held_norms: Array | None = None  # (subject, region, held-out row): the rows' squared lengths
+    held_rows: np.ndarray | None = None  # (subject, held-out row)
+
+    def spectrum(self) -> "Spectrum":
+        raise NotImplementedError
+
+    def dense(self) -> Array:
+        """K, in float64."""
+        raise NotImplementedError
+
+    def times(self, m: Array) -> Array:
+        """K m."""
+        raise NotImplementedError
+
+    def solve(self, m: Array, eps: np.ndarray) -> Array:
+        """(K + eps I)^-1 m, but for a part that X' takes to zero. With eps zero, the pseudo-inverse."""
+        return self.spectrum().solve(m, eps)
+
+    def whitened(self, eps: np.ndarray) -> Array:
+        """A matrix Z with ZZ' = K (K + eps I)^-1."""
+        return self.spectrum().whitened(eps)
+
+    def projector(self, eps: np.ndarray, weights: np.ndarray) -> Array:
+        """The sum of ZZ' over the subjects, as (region, time, time), with rows and columns times `weights`."""
+        z = side_by_side(self.whitened(eps))
+        z = z * like(weights[:, None], z)
+        return double(z @ z.mT)
+
+    def factored(self) -> "Factor":
+        """The summary in a form that has a `factor`."""
+        return self if isinstance(self, Factor) else self.spectrum()
+
+    def truncated(self, rank: int) -> "Spectrum":
+        """Each subject's first `rank` principal directions."""
+        spectrum = self.spectrum()
+        rank = min(rank, spectrum.values.shape[-1])
+        return replace(spectrum, data=spectrum.data[..., :rank], values=spectrum.values[..., :rank])
+
+    def rank(self, most: int) -> np.ndarray:
+        """(subject, region): the numerical rank, counted up to `most`."""
+        return self.spectrum().rank(most)
+
+    def band(self, width: int) -> Array:
+        """K[t, t + d] for d below `width`, as (subject, region, time, d); zero past the end."""
+        raise NotImplementedError
+
+    def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
+        """(subject, region, time): K's diagonal, and each row's product with its `following_rows`."""
+        raise NotImplementedError
+
+    def split(self, train: np.ndarray, held: np.ndarray, rows: np.ndarray | None = None) -> "Summary":
+        """The summary of the time points that `train` marks, with those that `held` marks as its held-out rows.
+
+        `rows` may restrict each subject further: it is (subject, 2, time), for the two sides.
+        """
+        own = self.rows[:, None] & (True if rows is None else rows) & np.ones((2, 1), bool)
+        about = replace(
+            self, rows=own[:, 0, train], classes=self.classes[:, train], held_rows=own[:, 1, held]
+        )
+        return about._split(train, held)
+
+    def _split(self, train: np.ndarray, held: np.ndarray) -> "Summary":
+        raise NotImplementedError
+
+    def mapped(self, weights: Array) -> Array:
+        """The held-out rows under the map X' weights."""
+        if self.held_factor is not None:
+            weights = self.held_factor.mT @ cast(weights, self.held_factor)
+        return double(self.held @ cast(weights, self.held))
+
+    def beside(self, values: np.ndarray | Array) -> Array:
+        """Values as float64, on the summary's device."""
+        return double(like(values, self.data, cast=False))
+
+    def centred(self, m: np.ndarray | Array) -> tuple[Array, Array]:
+        """Columns over time, centred over each subject's rows and zero in the others; and the means taken out.
+
+        If all subjects have the same rows and columns, the subject axis has length 1.
+        """
+        m, rows = self.beside(m), self.rows[:1] if (self.rows == self.rows[0]).all() else self.rows
+        means = self.beside(rows / np.maximum(rows.sum(axis=1, keepdims=True), 1))[:, None, None, :] @ m
+        return (m - means if rows.all() else (m - means) * self.beside(rows)[:, None, :, None]), means[
+            ..., 0, :
+        ]
+
+    def with_rows(self, m: Array) -> Array:
+        """Columns over time, zero in the rows that a subject lacks."""
+        return m * like(self.rows[:, None, :, None], m)
+
+    def select(self, subjects: np.ndarray, regions: np.ndarray) -> Self:
+        """The part that two masks mark."""
+        chosen = {}
+        for name, values in self.arrays().items():
+            values = keep(values, subjects, 0)
+            chosen[name] = values if name in _BY_SUBJECT else keep(values, regions, 1)
+        return type(self)(**chosen)
+
+    def arrays(self) -> dict[str, Array]:
+        """The fields that are set."""
+        found = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: values for name, values in found.items() if values is not None}
+
+    def in_form(self, kind: type[Kind], data: Array, **changes: Array) -> Kind:
+        """Another form, or other data, with the same rows and held-out rows."""
+        common = {field.name: getattr(self, field.name) for field in fields(Summary)}
+        return kind(**common | {"data": data} | changes)
+
+
+def side_by_side(x: Array) -> Array:
+    """(subject, region, time, column) as (region, time, all subjects' columns)."""
+    xp = namespace(x)
+    return xp.reshape(xp.permute_dims(x, (1, 2, 0, 3)), (*x.shape[1:3], -1))
+
+
+def following_rows(rows: np.ndarray) -> np.ndarray:
+    """(subject, time): the next row that is present. The first follows the last."""
+    later = np.tile(np.arange(rows.shape[1]), (len(rows), 1))
+    for own, present in zip(later, rows, strict=True):
+        own[present] = np.roll(own[present], -1)
+    return later
+
+
+class Factor(Summary):
+    """K = FF', with F the float64 `data`. For a region with fewer voxels than rows, F is X itself."""
+
+    def factor(self) -> Array:
+        return self.data
+
+    def dense(self) -> Array:
+        f = self.factor()
+        return f @ f.mT
+
+    def times(self, m: Array) -> Array:
+        f = self.factor()
+        return double(f @ (f.mT @ cast(m, f)))
+
+    def spectrum(self) -> "Spectrum":
+        return self._spectrum
+
+    @cached_property
+    def _covariance(self) -> Array:
+        return self.data.mT @ self.data
+
+    @cached_property
+    def _size(self) -> np.ndarray:
+        return to_host(squares(self._covariance)) ** 0.5
+
+    @cached_property
+    def _spectrum(self) -> "Spectrum":
+        values, axes = eigen(self._covariance, precision=FACTOR_NOISE)
+        return self.in_form(
+            Spectrum, self.data @ (axes * to_power(values, -0.5)[..., None, :]), values=values
+        )
+
+    @cached_property
+    def _whitened(self) -> dict[bytes, Array]:
+        """For the last eps, which both the template and the maps need."""
+        return {}
+
+    def _can_invert(self, eps: np.ndarray) -> bool:
+        return "_spectrum" not in vars(self) and bool((eps > _SAFE_FACTOR_EPS * self._size).all())
+
+    def whitened(self, eps: np.ndarray) -> Array:
+        """F L^-T, for the Cholesky factor L of F'F + eps I. That is several times faster than a decomposition."""
+        if not self._can_invert(eps):
+            return self.spectrum().whitened(eps)
+        if eps.tobytes() not in self._whitened:
+            self._whitened.clear()
+            lower = linalg.cholesky(self._covariance + eye_like(self._covariance) * _per_matrix(eps, self))
+            self._whitened[eps.tobytes()] = self.data @ linalg.lower_inverse(lower).mT
+        return self._whitened[eps.tobytes()]
+
+    def solve(self, m: Array, eps: np.ndarray) -> Array:
+        if not self._can_invert(eps):
+            return self.spectrum().solve(m, eps)
+        z = self.whitened(eps)
+        return (m - z @ (z.mT @ m)) / _per_matrix(eps, self)
+
+    def rank(self, most: int) -> np.ndarray:
+        # Most data have full rank, and a Cholesky factor of the first columns shows that.
+        n = min(most, self.data.shape[-1])
+        corner = self._covariance[..., :n, :n]
+        used = to_host(namespace(corner).linalg.diagonal(corner)) > 0
+        floor = np.where(used, FACTOR_NOISE * self._size[..., None], -1)
+        complete = used.all(axis=-1) | (used.sum(axis=-1) == self.n_voxels) | (n == self.data.shape[-1])
+        shifted = corner - eye_like(corner) * self.beside(floor[..., None])
+        if complete.all() and linalg.cholesky(shifted) is not None:
+            return used.sum(axis=-1)
+        return self.spectrum().rank(most)
+
+    def band(self, width: int) -> Array:
+        xp, n_times = namespace(self.data), self.rows.shape[1]
+        f, parts = lengthen(single(self.factor()), n_times + width, -2), []
+        for start in range(0, n_times, _BAND_ROWS):
+            n = min(_BAND_ROWS, n_times - start)
+            products = f[..., start : start + n, :] @ f[..., start : start + n + width, :].mT
+            # In rows that are one entry longer, each starts on the diagonal.
+            flat = lengthen(xp.reshape(products, (*f.shape[:2], -1)), n * (n + width + 1), -1)
+            parts.append(xp.reshape(flat, (*f.shape[:2], n, -1))[..., :width])
+        return xp.concat(parts, axis=-2)
+
+    def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
+        xp, f = namespace(self.data), self.factor()
+        if self.rows.all():
+            ends = xp.vecdot(f[..., -1:, :], f[..., :1, :])
+            products = xp.concat([xp.vecdot(f[..., :-1, :], f[..., 1:, :]), ends], axis=-1)
+        else:
+            later = following_rows(self.rows)
+            products = xp.stack(
+                [xp.vecdot(f[i, ...], take(f[i, ...], own, 1)) for i, own in enumerate(later)]
+            )
+        return to_host(xp.vecdot(f, f)), to_host(products)
+
+    def _split(self, train: np.ndarray, held: np.ndarray) -> "Summary":
+        f = self.factor()
+        fitted, means = self.centred(keep(f, train, 2))
+        other = keep(f, held, 2) - means[..., None, :]
+        left_out = (
+            np.maximum(self.energy - to_host(squares(f)), 0) * self.rows.sum(axis=1)[:, None] / train.size
+        )
+        return self.in_form(
+            Factor,
+            fitted,
+            energy=to_host(squares(fitted)) + left_out,
+            held=other,
+            held_factor=fitted,
+            held_norms=namespace(f).vecdot(other, other),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Spectrum(Factor):
+    """K = U diag(values) U', with U the `data` and the values falling. Both are zero beyond a subject's rank."""
+
+    _: KW_ONLY
+    values: Array  # (subject, region, direction)
 
     def spectrum(self) -> "Spectrum":
         return self
 
-    def dense(self) -> Array:
-        """K, in float64."""
-        f = self._factor()
-        return f @ f.T
-
-    def truncated(self, rank: int) -> "Spectrum":
-        rank = min(rank, self.values.shape[0])
-        return self._replace(basis=self.basis[:, :rank], values=self.values[:rank])
-
-    def times(self, m: Array) -> Array:
-        """K m."""
-        return self.filtered(m, self.values)
-
-    def solve(self, m: Array, eps: float) -> Array:
-        """(K + eps I)^-1 m, less the part that X' takes to zero."""
-        return self.filtered(m, 1 / (self.values + eps))
+    def factor(self) -> Array:
+        return double(self.data) * self.values[..., None, :] ** 0.5
 
     def filtered(self, m: Array, gains: Array) -> Array:
         """U diag(gains) U' m."""
-        return double(self.basis @ (cast(gains, self.basis)[:, None] * (self.basis.T @ cast(m, self.basis))))
+        return double(self.data @ (cast(gains, self.data)[..., None] * (self.data.mT @ cast(m, self.data))))
 
-    def whitened(self, eps: float) -> Array:
-        """Z = U diag(s / sqrt(s^2 + eps))."""
-        return self.basis * cast((self.values / (self.values + eps)) ** 0.5, self.basis)
-
-    def projector(self, eps: float) -> Array:
-        """ZZ' = K (K + eps I)^-1."""
-        z = self.whitened(eps)
-        return double(z @ z.T)
-
-    def band(self, width: int) -> np.ndarray:
-        """K[t, t + d] for d below `width`, as a host (row, d) array; zero past the end."""
-        f = self._factor()
-        n = f.shape[0]
-        band = np.zeros((n, width))
-        for d in range(min(width, n)):
-            band[: n - d, d] = to_host(namespace(f).vecdot(f[: n - d, :], f[d:, :]))
-        return band
-
-    def rank(self, most: int) -> int:
-        return min(self.values.shape[0], most)
-
-    def split(self, train: np.ndarray, held: np.ndarray) -> "Fold":
-        f = self._factor()
-        fit = keep(f, train[self.rows], 0)
-        mean = namespace(f).mean(fit, axis=0)
-        fit = fit - mean
-        values, basis = left_singular(fit, precision=FACTOR_NOISE)
-        left_out = max(self.energy - norm(f) ** 2, 0) * fit.shape[0] / f.shape[0]
-        summary = Spectrum(basis, values, self.rows & train, self.n_voxels, norm(fit) ** 2 + left_out)
-        other = keep(f, held[self.rows], 0) - mean
-        return Fold(summary, other @ fit.T, namespace(f).vecdot(other, other), self.rows & held)
-
-    def _factor(self) -> Array:
-        return double(self.basis) * self.values**0.5
-
-
-class Gram(NamedTuple):
-    """K itself, as float32: the products that it is summed from are no more precise."""
-
-    matrix: Array
-    rows: np.ndarray
-    n_voxels: int
-    energy: float
-
-    @classmethod
-    def of(cls, products: Array, rows: np.ndarray, n_voxels: int) -> "Gram":
-        """From the float64 inner products of the present rows, centred or not."""
-        matrix = doubly_centred(products)
-        return cls(single(matrix), rows, n_voxels, float(namespace(matrix).linalg.trace(matrix)))
-
-    def spectrum(self) -> Spectrum:
-        values, basis = eigen(self.matrix, above=GRAM_NOISE * norm(self.matrix))
-        return Spectrum(basis, values, self.rows, self.n_voxels, self.energy)
-
-    def dense(self) -> Array:
-        return double(self.matrix)
+    def shrinkage(self, eps: np.ndarray) -> Array:
+        """s^2 / (s^2 + eps), which are the eigenvalues of ZZ'."""
+        return self.values * to_power(self.values + self.beside(eps[..., None]), -1)
 
     def times(self, m: Array) -> Array:
-        return double(self.matrix) @ m
+        return self.filtered(m, self.values)
 
-    def solve(self, m: Array, eps: float) -> Array:
+    def solve(self, m: Array, eps: np.ndarray) -> Array:
+        return self.filtered(m, to_power(self.values + self.beside(eps[..., None]), -1))
+
+    def whitened(self, eps: np.ndarray) -> Array:
+        """Z = U diag(s / sqrt(s^2 + eps))."""
+        return self.data * cast(self.shrinkage(eps) ** 0.5, self.data)[..., None, :]
+
+    def rank(self, most: int) -> np.ndarray:
+        return np.minimum((to_host(self.values) > 0).sum(axis=-1), most)
+
+
+class Gram(Summary):
+    """K itself, for a region with more voxels than rows. It is float32, as are the products that it is summed from."""
+
+    @classmethod
+    def of(cls, products: Array, about: Summary) -> "Gram":
+        """From the float64 inner products of the rows of `about`, centred or not."""
+        xp = namespace(products)
+        matrix = about.centred(about.centred(products)[0].mT)[0]
+        return about.in_form(cls, single(matrix), energy=to_host(xp.sum(xp.linalg.diagonal(matrix), axis=-1)))
+
+    def spectrum(self) -> Spectrum:
+        values, basis = eigen(self.data, precision=GRAM_NOISE)
+        return self.in_form(Spectrum, basis, values=values)
+
+    def dense(self) -> Array:
+        return double(self.data)
+
+    def times(self, m: Array) -> Array:
+        return self.dense() @ m
+
+    def solve(self, m: Array, eps: np.ndarray) -> Array:
         if (shifted := self._shifted(eps)) is None:
-            return self.spectrum().solve(m, eps)
-        with checked(m):
-            return centred(namespace(m).linalg.solve(shifted, centred(m)))
+            return super().solve(m, eps)
+        xp = namespace(m)
+        with linalg.checked(m):
+            return self.centred(xp.linalg.solve(shifted, xp.broadcast_to(m, (*eps.shape, *m.shape[-2:]))))[0]
 
-    def projector(self, eps: float) -> Array:
-        if eps > _DWARFING_EPS * self.energy:
-            return double(self.matrix) / eps
-        if (shifted := self._shifted(eps)) is None:
-            return self.spectrum().projector(eps)
-        with checked(shifted):
-            projector = namespace(shifted).linalg.inv(shifted)
-        projector *= -eps
-        projector += eye_like(projector)
-        return projector
+    def projector(self, eps: np.ndarray, weights: np.ndarray) -> Array:
+        xp = namespace(self.data)
+        if (eps > _DWARFING_EPS * self.energy).all():
+            total = xp.sum(self.dense() / _per_matrix(eps, self), axis=0)
+        elif (shifted := self._shifted(eps)) is None or (eps > _DWARFING_EPS * self.energy).any():
+            return super().projector(eps, weights)
+        else:  # ZZ' = I - eps (K + eps I)^-1
+            roots = linalg.lower_inverse(linalg.cholesky(shifted)) * _per_matrix(eps**0.5, self)
+            roots = side_by_side(roots.mT)
+            total = len(eps) * eye_like(shifted) - roots @ roots.mT
+        total *= self.beside(np.outer(weights, weights))
+        return total
 
-    def band(self, width: int) -> np.ndarray:
-        n = self.matrix.shape[0]
-        row, column = np.arange(n)[:, None], np.arange(n)[:, None] + np.arange(width)
-        cells = (row * n + np.minimum(column, n - 1)).ravel()
-        values = to_host(take(namespace(self.matrix).reshape(self.matrix, (-1,)), cells, 0))
-        return np.where(column < n, values.reshape(n, width), 0).astype(float)
-
-    def rank(self, most: int) -> int:
-        """The numerical rank, counted up to `most`."""
-        n, floor = self.matrix.shape[0], GRAM_NOISE * norm(self.matrix)
-        most = min(most, n - 1)
-        # A submatrix's eigenvalues are no larger than K's, so a small one usually settles it.
-        some = np.arange(most) * n // most
-        if eigen(take(take(self.matrix, some, 0), some, 1), above=floor)[0].shape[0] == most:
-            return most
-        return self.spectrum().rank(most)
-
-    def split(self, train: np.ndarray, held: np.ndarray) -> "Fold":
-        xp = namespace(self.matrix)
-        against = double(keep(self.matrix, train[self.rows], 1))
-        inner = keep(against, train[self.rows], 0)
-        cross = keep(against, held[self.rows], 0) - xp.mean(inner, axis=0)
-        means = xp.mean(cross, axis=1)
-        own = take(double(xp.linalg.diagonal(self.matrix)), np.flatnonzero(held[self.rows]), 0)
-        train_summary = Gram.of(inner, self.rows & train, self.n_voxels)
-        return Fold(
-            train_summary, single(cross - means[:, None]), own - 2 * means - xp.mean(inner), self.rows & held
-        )
-
-    def _shifted(self, eps: float) -> Array | None:
-        if eps <= _SAFE_EPS * norm(self.matrix):
+    def _shifted(self, eps: np.ndarray) -> Array | None:
+        matrix = self.dense()
+        if (eps <= _SAFE_GRAM_EPS * to_host(squares(matrix)) ** 0.5).any():
             return None
-        matrix = double(self.matrix)
-        return matrix + eye_like(matrix) * eps
+        return matrix + eye_like(matrix) * _per_matrix(eps, self)
+
+    def rank(self, most: int) -> np.ndarray:
+        # A submatrix's eigenvalues are no larger than K's, so a small one usually settles it.
+        common = np.flatnonzero(self.rows.all(axis=0))
+        if most < common.size:
+            some = common[np.arange(most) * common.size // most]
+            corner = double(take(take(self.data, some, 2), some, 3))
+            floor = GRAM_NOISE * squares(self.data)[..., None, None] ** 0.5
+            if linalg.cholesky(corner - eye_like(corner) * floor) is not None:
+                return np.full(self.energy.shape, most)
+        return super().rank(most)
+
+    def band(self, width: int) -> Array:
+        n = self.rows.shape[1]
+        later = np.arange(n)[:, None] + np.arange(width)
+        cells = np.arange(n)[:, None] * n + np.minimum(later, n - 1)
+        return take(self._flat(), cells, 2) * like(later < n, self.data)
+
+    def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
+        xp, n, flat = namespace(self.data), self.rows.shape[1], self._flat()
+        cells = np.arange(n) * n + following_rows(self.rows)
+        products = xp.stack([take(flat[i, ...], own, 1) for i, own in enumerate(cells)])
+        return to_host(double(xp.linalg.diagonal(self.data))), to_host(double(products))
+
+    def _flat(self) -> Array:
+        return namespace(self.data).reshape(self.data, (*self.energy.shape, -1))
+
+    def _split(self, train: np.ndarray, held: np.ndarray) -> "Summary":
+        against = double(keep(self.data, train, 3))
+        inner = keep(against, train, 2)
+        means = self.centred(inner)[1]
+        cross, own_means = self.centred((keep(against, held, 2) - means[..., None, :]).mT)
+        own = keep(double(namespace(inner).linalg.diagonal(self.data)), held, 2)
+        norms = own - 2 * own_means - self.centred(means[..., None])[1]
+        return replace(Gram.of(inner, self), held=single(cross.mT), held_factor=None, held_norms=norms)
 
 
-Summary = Gram | Spectrum
-
-
-class Fold(NamedTuple):
-    """A summary of some rows, and what it takes to map others: X_held X', both less the training mean."""
-
-    train: Summary
-    cross: Array
-    norms: Array  # the held-out rows' squared distances from the training mean
-    held: np.ndarray
-
-    def mapped(self, weights: Array) -> Array:
-        """X_held R, for the map R = X' weights."""
-        return double(self.cross @ cast(weights, self.cross))
+def _per_matrix(values: np.ndarray, summary: Summary) -> Array:
+    return summary.beside(values[..., None, None])
 
 
 class Penalty(NamedTuple):
-    """The regularisation: `epsilon` itself, or else `ridge` times a subject's mean eigenvalue."""
+    """The regularisation: `ridge` times a subject's mean eigenvalue or, where that is NaN, `epsilon` itself.
 
-    ridge: float | None
-    epsilon: float | None = None
+    Each is one number, or one for each region.
+    """
 
-    def of(self, summary: Summary) -> float:
-        n = min(int(summary.rows.sum()), summary.n_voxels)
-        if self.ridge is not None:
-            return self.ridge * summary.energy / n
-        if self.epsilon and 0 < MOST_RIDGE * summary.energy < self.epsilon * n:
+    ridge: float | np.ndarray = np.nan
+    epsilon: float | np.ndarray = np.nan
+
+    def of(self, summary: Summary) -> np.ndarray:
+        """eps, as (subject, region)."""
+        mean = summary.energy / np.minimum(summary.rows.sum(axis=1)[:, None], summary.n_voxels)
+        if (dwarfed := (mean > 0) & (MOST_RIDGE * mean < self.epsilon)).any():
             raise InputError(
                 f"epsilon must be at most {MOST_RIDGE:g} times a subject's mean eigenvalue, which is "
-                f"{summary.energy / n:.3g}. Give ridge instead, which follows the scale of the data."
+                f"{mean[dwarfed][0]:.3g}. Give ridge instead, which follows the scale of the data."
             )
-        return float(self.epsilon or 0)
-
-
-def beside(values: np.ndarray, summary: Summary) -> Array:
-    """Host values as float64, on the summary's device."""
-    return like(np.asarray(values, float), summary[0], cast=False)
-
-
-def own_rows(template: np.ndarray, summary: Summary) -> tuple[Array, np.ndarray]:
-    """A host template over the subject's rows: centred, on its device; and the mean that this took out."""
-    own = template[summary.rows]
-    offset = own.mean(axis=0)
-    return beside(own - offset, summary), offset
-
-
-def from_voxel_side(x: Array, rows: np.ndarray) -> Spectrum:
-    """The summary of a whole subject that has fewer voxels than rows."""
-    x = centred(double(x))
-    values, basis = left_singular(x, precision=FACTOR_NOISE)
-    return Spectrum(basis, values, rows, x.shape[1], norm(x) ** 2)
-
-
-def from_sketch(
-    probe: Array, image: Array, rank: int, rows: np.ndarray, n_voxels: int, energy: float
-) -> Spectrum:
-    """The Nystrom approximation of K, from an orthonormal `probe` and its `image` K probe."""
-    core = probe.T @ image
-    values, vectors = eigen((core + core.T) / 2, above=GRAM_NOISE * norm(core))
-    values, basis = left_singular(image @ (vectors / values**0.5), most=rank, precision=GRAM_NOISE)
-    return Spectrum(basis, values, rows, n_voxels, energy)
+        return np.where(np.isnan(self.ridge), self.epsilon, self.ridge * mean)

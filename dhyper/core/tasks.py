@@ -3,10 +3,9 @@
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -34,31 +33,15 @@ T = TypeVar("T")
 FAN_IN = 4
 _EMBED_BYTES = 2**16  # a larger value goes to a cluster by itself; distributed warns of a graph above 10 MB
 
-inline_budget: ContextVar[int | None] = ContextVar("dhyper_inline_budget", default=None)
-
-
-@contextmanager
-def inline(budget: int) -> Iterator[None]:
-    """Within a task that may use `budget` bytes: run graphs on this thread, and on no scheduler."""
-    token = inline_budget.set(budget)
-    try:
-        yield
-    finally:
-        inline_budget.reset(token)
-
 
 def active_client() -> Client | None:
     """The client that `dask.compute` would use now, if any."""
-    if inline_budget.get():
-        return None
     client = getattr(get_scheduler(), "__self__", None)
     return client if isinstance(client, Client) else None
 
 
 def in_own_threads() -> bool:
     """Whether tasks run in this process, on the default pool of threads."""
-    if inline_budget.get():
-        return True
     return get_scheduler() in (None, dask.threaded.get) and not dask.config.get("pool", None)
 
 
@@ -90,10 +73,11 @@ def built(kind: Callable[..., Any], *args: Any) -> Any:
     return delayed(kind)(*args) if any(isinstance(part, Delayed | Future) for part in parts) else kind(*args)
 
 
-def tree(combine: Callable[..., Any], parts: Sequence[Delayed], *args: Any) -> Delayed:
-    """Reduce `parts` with `combine(list, *args)`, in an order that no scheduler changes."""
+def tree(combine: Callable[..., Any], parts: Sequence[Any], *args: Any, now: bool = False) -> Any:
+    """Reduce `parts` with `combine(list, *args)`, in an order that no scheduler changes: as tasks, or `now`."""
+    call = combine if now else delayed(combine)
     while len(parts) > 1:
-        parts = [delayed(combine)(some, *args) if some[1:] else some[0] for some in batches(parts, FAN_IN)]
+        parts = [call(some, *args) if some[1:] else some[0] for some in batches(parts, FAN_IN)]
     return parts[0]
 
 
@@ -121,8 +105,6 @@ def persist(results: Sequence[Delayed], step: str) -> list[Any]:
         return []
     keys = [result.key for result in results]
     graph = dict(delayed(list(results)).dask.cull(set(keys)))
-    if inline_budget.get():
-        return list(dask.core.get(graph, keys))
     report(step, 0, len(keys))
     if client := active_client():
         return _run_on_cluster(client, graph, keys, step)

@@ -1,103 +1,238 @@
-"""From subjects' summaries to the shared template, and back to each subject's weights."""
+"""From subjects' summaries to a template over time, and back to their maps. Most methods are built from these."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dhyper.core.arrays import Array, double, like, namespace, single, spread, to_host
-from dhyper.core.linalg import centred, eigen, left_singular, power, with_fixed_signs
-from dhyper.core.summary import Gram, Penalty, Summary, own_rows
+from dhyper.core.arrays import Array, double, first_columns, like, namespace, to_host
+from dhyper.core.decompose import LONGEST_EXACT, factor_bytes, square_bytes
+from dhyper.core.group import Group, Later
+from dhyper.core.linalg import eigen, leading_eigen, left_singular, power, symmetric, with_fixed_signs
+from dhyper.core.memory import check_task_memory
+from dhyper.core.method import Weights
+from dhyper.core.summary import Penalty, Summary, side_by_side
+
+_STEPS_PER_GRAPH = 10
+TOLERANCE, _MOST_STEPS = 1e-6, 1000
+_PRECISION = 1e-12
 
 
-def projector(summary: Summary, penalty: Penalty) -> Array:
-    """ZZ' over all time points, zero where the subject has none."""
-    return spread(spread(summary.projector(penalty.of(summary)), summary.rows, 0), summary.rows, 1)
+def shared_template(group: Group, penalty: Penalty, k: np.ndarray, rank: int | None = None) -> np.ndarray:
+    """G, the top k left singular vectors of [Z_1 ... Z_S], as (region, time, component).
+
+    It is exact unless a `rank` is given. Then the incremental SVD merges that many directions of each subject.
+    """
+    return group.compute([later_template(group, penalty, k, rank)], "Merging subjects")[0]
 
 
-def factor(summary: Summary, penalty: Penalty, rank: int, counts: np.ndarray) -> Array:
-    """The first `rank` columns of N^-1/2 Z, for N the subjects per time point."""
-    z = double(spread(summary.spectrum().truncated(rank).whitened(penalty.of(summary)), summary.rows, 0))
-    return z * like(_shares(counts)[:, None], z)
+def later_template(group: Group, penalty: Penalty, k: np.ndarray, rank: int | None) -> Later:
+    """`shared_template`, to be computed together with other calls."""
+    return group.call(
+        template_of_factor, shared_factor(group, penalty, k, rank, group.counts), k, group.counts
+    )
 
 
-def merge_factors(factors: list[Array], most: int) -> Array:
-    """U diag(s) of the joined factors, cut to `most` columns."""
-    joined = namespace(factors[0]).concat(factors, axis=1)
-    if joined.shape[1] <= most:
-        return joined
-    values, vectors = left_singular(joined, most=most)
-    return vectors * values**0.5
+def shared_factor(
+    group: Group, penalty: Penalty, k: np.ndarray, rank: int | None, counts: np.ndarray
+) -> Later:
+    """The first k columns of U diag(s), from the SVD of N^-1/2 [Z_1 ... Z_S]. N has the `counts` of subjects."""
+    weights, most = row_weights(counts), int(k.max())
+    # Where each subject fills most of the space, all eigenvalues are alike, and no iteration converges.
+    iterate = bool(2 * group.widths.max() <= counts.size)
+    if rank is None and not is_narrow(group.widths.max(axis=1), counts.size):
+        return group.call(_root, group.sum(_projector, penalty, weights), k, iterate)
+    if rank is None:
+        joined = group.call(_joined, group.each(_whitened, penalty, weights, None))
+    else:
+        joined = group.tree(merge_factors, group.each(_whitened, penalty, weights, rank), max(3 * most, rank))
+    return group.call(_leading, joined, k, iterate)
 
 
-def template_from_projectors(total: Array, counts: np.ndarray, k: int) -> np.ndarray:
-    shares = like(_shares(counts), total)
-    scaled = total * shares
-    scaled *= shares[:, None]
-    return _scaled(eigen(scaled, most=k)[1], counts)
+def is_narrow(widths: np.ndarray, n_times: int) -> bool:
+    """Whether the subjects' factors, side by side, are the cheaper way to merge exactly."""
+    return 2 * int(widths.sum()) <= n_times
 
 
-def template_from_factor(merged: Array, counts: np.ndarray, k: int) -> np.ndarray:
-    return _scaled(left_singular(merged, most=k)[1], counts)
+def default_rank(k: int) -> int:
+    """How many of each subject's directions the incremental SVD merges, for k components."""
+    return max(5 * k, 100)
 
 
-def _shares(counts: np.ndarray) -> np.ndarray:
+def rank_to_merge(n_times: int, k: int) -> int | None:
+    """The `rank` of `shared_template` for a method that leaves it to the length of the series."""
+    return None if merges_exactly(n_times) else default_rank(k)
+
+
+def merges_exactly(n_times: int) -> bool:
+    """What "auto" does. It follows from the data alone, so that no result depends on the workers."""
+    return n_times <= LONGEST_EXACT
+
+
+def check_merge(n_times: int, n_voxels: np.ndarray, k: int, rank: int | None, advice: str = "") -> None:
+    """Refuse a merge of subjects with so many voxels that would be too large for a task."""
+    if rank is None:
+        narrow = is_narrow(n_voxels, n_times)
+        needed = factor_bytes(n_times, int(n_voxels.sum())) if narrow else square_bytes(n_times)
+        check_task_memory(needed, f"The exact solver at {n_times} time points", advice)
+    else:
+        needed = factor_bytes(n_times, min(2 * max(3 * k, rank), n_times))
+        check_task_memory(needed, "The incremental solver", "Pass a lower rank or n_components. ")
+
+
+def row_weights(counts: np.ndarray) -> np.ndarray:
+    """N^-1/2, and zero for a row that no subject has."""
     return np.where(counts > 0, np.maximum(counts, 1) ** -0.5, 0)
 
 
-def _scaled(vectors: Array, counts: np.ndarray) -> np.ndarray:
-    """G with G'NG = mean(N) I, which is G'G = I where nothing is missing."""
-    return with_fixed_signs(to_host(vectors) * _shares(counts)[:, None] * counts[counts > 0].mean() ** 0.5)
+def _projector(summary: Summary, penalty: Penalty, weights: np.ndarray) -> Array:
+    return summary.projector(penalty.of(summary), weights)
 
 
-class Weights(NamedTuple):
-    """One subject's map R = X' forward, its way back X' backward, and what its output is shifted by."""
-
-    forward: Array | None  # None if the model keeps X itself
-    backward: Array
-    offset: np.ndarray
-    extras: Mapping[str, tuple[tuple[str, ...], Any]] = MappingProxyType({})  # small host arrays, with dims
-
-    def stacked(self, summary: Summary) -> Array:
-        """Both, in the precision that the summary deserves."""
-        sides = [self.backward] if self.forward is None else [self.forward, self.backward]
-        both = centred(namespace(self.backward).concat(sides, axis=1))
-        return single(both) if isinstance(summary, Gram) or summary.n_voxels >= both.shape[0] else both
+def _whitened(summary: Summary, penalty: Penalty, weights: np.ndarray, rank: int | None) -> Array:
+    z = (summary if rank is None else summary.truncated(rank)).whitened(penalty.of(summary))
+    return double(z) * summary.beside(weights[:, None])
 
 
-def regression(target: Array) -> Array:
-    """The weights that regress each voxel on a centred target."""
-    return target @ power(target.T @ target, -1)
+def _joined(parts: list[Array]) -> Array:
+    return namespace(parts[0]).concat([side_by_side(part) for part in parts], axis=-1)
+
+
+def merge_factors(factors: list[Array], most: int) -> Array:
+    """One step of the incremental SVD: U diag(s) of the joined factors, cut to `most` columns."""
+    joined = namespace(factors[0]).concat(factors, axis=-1)
+    if joined.shape[-1] <= most:
+        return joined
+    values, vectors = left_singular(joined, most=most)
+    return vectors * values[:, None, :] ** 0.5
+
+
+def _root(total: Array, k: np.ndarray, iterate: bool) -> np.ndarray:
+    most = int(k.max())
+    values, vectors = (
+        leading_eigen(total, most, precision=_PRECISION)
+        if iterate
+        else eigen(total, most=most, precision=_PRECISION)
+    )
+    return first_columns(to_host(vectors * values[:, None, :] ** 0.5), k)
+
+
+def _leading(joined: Array, k: np.ndarray, iterate: bool) -> np.ndarray:
+    values, vectors = left_singular(joined, most=int(k.max()), precision=_PRECISION, iterate=iterate)
+    return first_columns(to_host(vectors * values[:, None, :] ** 0.5), k)
+
+
+def template_of_factor(factor: np.ndarray, k: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """G with G'NG = mean(N) I, which is G'G = I where nothing is missing, from U diag(s)."""
+    factor = first_columns(factor.astype(float), k)
+    lengths = np.linalg.norm(factor, axis=1, keepdims=True)
+    weights = row_weights(counts)[:, None] * counts[counts > 0].mean() ** 0.5
+    return with_fixed_signs(factor / np.where(lengths > 0, lengths, 1) * weights)
 
 
 def ridge_weights(summary: Summary, template: np.ndarray, penalty: Penalty) -> Weights:
     """R = X'(K + eps I)^-1 G."""
-    target, offset = own_rows(template, summary)
-    return Weights(summary.solve(target, penalty.of(summary)), regression(target), offset)
+    target, offset = summary.centred(template)
+    return Weights(summary.solve(target, penalty.of(summary)), target, offset)
 
 
 def whitened_weights(summary: Summary, template: np.ndarray, penalty: Penalty) -> Weights:
     """R = V (s^2 + eps)^-1/2 polar(Z'G), which is the ridge map times (G'ZZ'G)^-1/2."""
-    target, offset = own_rows(template, summary)
+    target, offset = summary.centred(template)
     solved = summary.solve(target, penalty.of(summary))
-    turn = power(_symmetric(target.T @ summary.times(solved)), -0.5) * _whitened_size(summary, template)
-    return Weights(solved @ turn, regression(target), offset)
+    return Weights(solved @ _whitening(summary, template, target, summary.times(solved)), target, offset)
 
 
-def _whitened_size(summary: Summary, template: np.ndarray) -> float:
-    """1, or less for a subject with under half of the rows: a unit norm over those would dwarf the others."""
-    return min(2 * int(summary.rows.sum()) / int(template.any(axis=1).sum()), 1) ** 0.5
+def _whitening(summary: Summary, template: np.ndarray, target: Array, smoothed: Array) -> Array:
+    """(G'ZZ'G)^-1/2, or less for a subject with under half of the rows: a unit norm over those would dwarf others."""
+    share = summary.rows.sum(axis=1) / template.any(axis=(0, 2)).sum()
+    size = like(np.minimum(2 * share, 1)[:, None, None, None] ** 0.5, target)
+    return power(symmetric(target.mT @ smoothed), -0.5) * size
 
 
-def whitened_fit(summary: Summary, template: np.ndarray, penalty: Penalty) -> np.ndarray:
-    """Z polar(Z'G) plus the offset, over all time points: the training rows under `whitened_weights`."""
+def iterate(
+    group: Group,
+    start: Any,
+    contribute: Callable[..., Any],
+    update: Callable[[Any, Any], tuple[Any, np.ndarray]],
+    *args: Any,
+    most: int,
+) -> tuple[Any, np.ndarray]:
+    """Repeat `state, done = update(state, sum of contribute(summary, state, *args))`, until every region is done.
+
+    It gives both. Several steps share a graph, and those after the last one do nothing.
+    """
+    progress, steps = (start, np.zeros(group.regions.size, bool)), 0
+    while not progress[1].all() and steps < most:
+        [current] = group.keep([group.call(tuple, progress)], "Refining the template")
+        for _ in range(n := min(_STEPS_PER_GRAPH, most - steps)):
+            current = group.call(
+                _advance, current, group.sum(_contribute, current, contribute, *args), update
+            )
+        [progress], steps = group.compute([current], "Refining the template"), steps + n
+    return progress
+
+
+def _contribute(summary: Summary, progress: Any, contribute: Callable[..., Any], *args: Any) -> Any:
+    return 0 if progress[1].all() else contribute(summary, progress[0], *args)
+
+
+def _advance(progress: Any, total: Any, update: Callable[[Any, Any], tuple[Any, np.ndarray]]) -> Any:
+    return progress if progress[1].all() else update(progress[0], total)
+
+
+def sum_of_fits(summary: Summary, fits: Array, offset: Array) -> np.ndarray:
+    """The sum over subjects of their mapped training rows, on the host."""
+    return to_host(namespace(fits).sum(summary.with_rows(fits + offset[..., None, :]), axis=0))
+
+
+def mean_update(counts: np.ndarray, old: np.ndarray, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean over the subjects that have each row, and in which regions it has stopped moving."""
+    new = total / np.maximum(counts, 1)[:, None]
+    return new, has_settled(old, new)
+
+
+def has_settled(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(new - old, axis=(1, 2)) <= TOLERANCE * np.linalg.norm(new, axis=(1, 2))
+
+
+def refine_whitened(spectra: Group, start: np.ndarray, penalty: Penalty) -> np.ndarray:
+    """The template under the subject constraint, from that under the template constraint."""
+    first, update = (
+        _Momentum(start, start, np.zeros(len(start))),
+        partial(_accelerated_update, spectra.counts),
+    )
+    state, done = iterate(spectra, first, _whitened_fit, update, penalty, most=_MOST_STEPS)
+    spectra.warn(
+        ~done,
+        f"The template still moved after {_MOST_STEPS} steps: its last components are barely told from the next. "
+        "Fewer components settle sooner.",
+    )
+    return state.template
+
+
+class _Momentum(NamedTuple):
+    template: np.ndarray
+    ahead: np.ndarray  # where the next step starts
+    streak: np.ndarray  # (region,): steps since it last overshot
+
+
+def _whitened_fit(summary: Summary, state: _Momentum, penalty: Penalty) -> np.ndarray:
+    """Z polar(Z'G): the training rows under `whitened_weights`."""
     spectrum = summary.spectrum()
-    target, offset = own_rows(template, summary)
-    smoothed = spectrum.filtered(target, spectrum.values / (spectrum.values + penalty.of(summary)))
-    turn = power(_symmetric(target.T @ smoothed), -0.5) * _whitened_size(summary, template)
-    return spread(to_host(smoothed @ turn) + offset, summary.rows, 0)
+    target, offset = summary.centred(state.ahead)
+    smoothed = spectrum.filtered(target, spectrum.shrinkage(penalty.of(summary)))
+    return sum_of_fits(summary, smoothed @ _whitening(summary, state.ahead, target, smoothed), offset)
 
 
-def _symmetric(square: Array) -> Array:
-    return (square + square.T) / 2
+def _accelerated_update(
+    counts: np.ndarray, state: _Momentum, total: np.ndarray
+) -> tuple[_Momentum, np.ndarray]:
+    """Plain steps are a slow power method, so add Nesterov's momentum, and drop it when it overshoots."""
+    new, done = mean_update(counts, state.ahead, total)
+    step = new - state.template
+    streak = (state.streak + 1) * (((new - state.ahead) * step).sum(axis=(1, 2)) > 0)
+    return _Momentum(
+        new, new + (np.maximum(streak - 1, 0) / (streak + 2))[:, None, None] * step, streak
+    ), done

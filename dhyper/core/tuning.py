@@ -1,145 +1,254 @@
-"""Scoring candidate settings on held-out training rows. Those are sub-blocks of the summaries: no data is read."""
+"""Choosing the ridge and the number of components on held-out training rows. It needs only the summaries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
-from dask import delayed
-from scipy.ndimage import maximum_filter1d
+from scipy.optimize import isotonic_regression
 
-from dhyper.core import timing
-from dhyper.core.arrays import single, spread, to_host
-from dhyper.core.group import Group, add_template, is_small
-from dhyper.core.lenses import Lens
-from dhyper.core.reliability import reliability
-from dhyper.core.shelf import Shelf
-from dhyper.core.summary import Fold, Gram, Penalty, Summary, own_rows
-from dhyper.core.tasks import compute
+from dhyper.core.arrays import by_kind, cast, join_padded, like, namespace, single, to_host
+from dhyper.core.group import Group
+from dhyper.core.holdout import LEAST_HELD_ROWS, Split, information, reliability, splits
+from dhyper.core.linalg import orthonormal, random_basis, refine_basis
+from dhyper.core.method import DEFAULT_COMPONENTS, Choice, join_arrays
+from dhyper.core.summary import MOST_RIDGE, Penalty, Spectrum, Summary, side_by_side
+from dhyper.core.template import later_template, row_weights, template_of_factor
+from dhyper.errors import InputError, check_positive
 
 RIDGES = tuple(10.0**exponent for exponent in range(-3, 4))
+UNTUNED_RIDGE = 1.0
 MOST_COMPONENTS = 100
-LEAST_HELD_ROWS = 20
-_MOST_SUBJECTS = 32
-_GAP_SUBJECTS = 8
-_LONGEST_GAP = 100
+_RELIABLE = 0.1
+_FIRST_COMPONENTS = 16  # that a small region tries, before it tries more
+_DEGREE = 3  # of the filter that takes a small region's template from one ridge to the next
+_ITERATED_CELLS = 2**24  # the most data that one task iterates on
+
+Variant = Callable[[Summary], Summary]  # what a method makes of a summary before it regularises it
 
 
-class Split(NamedTuple):
-    subjects: np.ndarray  # positions in the group
-    train: np.ndarray  # masks over time
-    held: np.ndarray
+def check_penalty(ridge: float | str, epsilon: float | None) -> None:
+    check_positive("ridge", ridge, "auto")
+    check_positive("epsilon", epsilon, None)
+    if ridge != "auto" and float(ridge) > MOST_RIDGE:
+        raise InputError(f"ridge must be at most {MOST_RIDGE:g}, not {ridge!r}.")
 
 
-def sample(subjects: np.ndarray, most: int = _MOST_SUBJECTS) -> np.ndarray:
-    """As many subjects as tuning needs, always the same ones."""
-    return np.sort(np.random.default_rng(0).permutation(subjects)[:most])
+def candidates(ridge: float | str, epsilon: float | None) -> list[Penalty]:
+    """The penalties to try, by rising ridge."""
+    if epsilon is not None:
+        return [Penalty(epsilon=float(epsilon))]
+    return [Penalty(each) for each in (RIDGES if ridge == "auto" else [float(ridge)])]
 
 
-class Gap(NamedTuple):
-    """The rows to leave out on each side of held-out ones, so that fitted noise does not carry over to them."""
-
-    width: int
-    circular: bool  # whether the first row follows the last
-
-    def around(self, held: np.ndarray) -> np.ndarray:
-        """A mask whose last axis is time, with the gap added."""
-        return maximum_filter1d(held, 2 * self.width + 1, mode="wrap" if self.circular else "constant")
+def as_choice(penalties: Sequence[Penalty], best: np.ndarray) -> Choice:
+    """Each region's `ridge` and `epsilon`, from the position of its penalty."""
+    return dict(zip(Penalty._fields, np.array(penalties, float)[best].T, strict=True))
 
 
-def measure_gap(group: Group) -> Gap:
-    """From the autocorrelation of a few subjects. It is at most a quarter of the rows."""
-    longest = int(np.clip(np.count_nonzero(group.counts) // 4, 1, _LONGEST_GAP))
-    some = group.subset(sample(np.arange(len(group.subjects)), _GAP_SUBJECTS))
-    results = [delayed(_memory)(some.shelf.get(subject), longest) for subject in some.subjects]
-    memories, circular = zip(*compute(results, "Measuring the autocorrelation"), strict=True)
-    return Gap(timing.gap(np.array(memories)), bool(np.mean(circular) > 0.5))
+def chosen_penalty(choice: Choice) -> Penalty:
+    return Penalty(choice["ridge"], choice["epsilon"])
 
 
-def _memory(summary: Summary, longest: int) -> tuple[np.ndarray, bool]:
-    return timing.memory(summary, longest), timing.is_circular(summary)
+def tune(
+    group: Group,
+    penalties: Sequence[Penalty],
+    *,
+    fixed: bool,
+    rank: int | None = None,
+    variants: Sequence[Variant | None] = (None,),
+) -> Choice:
+    """Each region's best penalty and `variant` on held-out rows, and its number of components unless that is `fixed`.
+
+    It tries as many components as the group's ranks were counted to. `rank` is that of `shared_template`.
+    """
+    if fixed and len(penalties) == len(variants) == 1:
+        choice = _untuned(group, penalties[0], group.rank)
+    else:
+        choice = _by_split(group, penalties, fixed, rank, variants)
+    return {name: values for name, values in choice.items() if name != "variant" or len(variants) > 1}
 
 
-def choose_split(group: Group, least: int = LEAST_HELD_ROWS) -> Split | None:
-    """Rows to hold out, and a seeded sample of the subjects that are not small and have enough on both sides."""
-    used = group.counts > 0
-    splits, gap = [], measure_gap(group)
-    for held in _candidates(group.run, used):
-        far = ~gap.around(held)
-        enough = [(group.has_time & side).sum(axis=1) >= least for side in (held, far)]
-        able = np.flatnonzero(enough[0] & enough[1] & ~is_small(group.ranks))
-        chosen = sample(able)
-        shared = group.has_time[chosen].sum(axis=0) > 1
-        train, held = shared & far, shared & held
-        sides = [(group.has_time[chosen] & side).sum(axis=1) for side in (train, held)]
-        chosen = chosen[np.minimum(*sides) >= least]
-        if chosen.size > 1:
-            splits.append(Split(chosen, train, held))
-    # The first that serves at least half of the subjects that any does.
-    most = max((split.subjects.size for split in splits), default=0)
-    return next((split for split in splits if 2 * split.subjects.size > most), None)
+def _by_split(
+    group: Group,
+    penalties: Sequence[Penalty],
+    fixed: bool,
+    rank: int | None,
+    variants: Sequence[Variant | None],
+) -> Choice:
+    places, choices = [], []
+    for regions, split in splits(group):
+        part = group.select(regions=regions)
+        places.append(regions)
+        if split:
+            choices.append(_tuned(part, split, penalties, fixed, rank, variants))
+            continue
+        penalty = penalties[0] if len(penalties) == 1 else Penalty(UNTUNED_RIDGE)
+        k = part.rank if fixed else np.minimum(part.rank, DEFAULT_COMPONENTS)
+        choices.append(_untuned(part, penalty, k))
+        uses = "" if np.isnan(penalty.ridge) else f"ridge {penalty.ridge:g} and "
+        start = f"There are not {LEAST_HELD_ROWS} rows to hold out, so nothing was tuned: the fit uses {uses}"
+        part.warn(True, [f"{start}{n} components." for n in k].__getitem__)
+    return join_arrays(places, choices, group.regions.size)
 
 
-def _candidates(run: np.ndarray, used: np.ndarray) -> Iterator[np.ndarray]:
-    """Whole runs from the end, if they make a fair share; then each fifth, from the last."""
-    n, held = int(used.sum()), np.zeros_like(used)
-    for number in reversed(dict.fromkeys(run[used].tolist())):
-        held = held | (used & (run == number))
-        if held.sum() >= max(n / 6, LEAST_HELD_ROWS):
-            break
-    if held.sum() <= 0.6 * n:
-        yield held
-    fifth = (n - np.cumsum(used)) // max(n // 5, 1)
-    for number in range(5):
-        yield used & (fifth == number)
+def _untuned(group: Group, penalty: Penalty, k: np.ndarray) -> Choice:
+    first = np.zeros(group.regions.size, int)
+    return as_choice([penalty], first) | {"n_components": k, "variant": first}
 
 
-def split_group(group: Group, split: Split, lens: Lens | None, *, coarse: bool) -> tuple[Group, Shelf]:
-    """The group on its training rows, decomposed once for all candidates, and its Folds."""
-    group = group.subset(split.subjects)
-    folds = group.derive(_fold, split.train, split.held, lens, coarse, step="Holding rows out").shelf
-    has_time = group.has_time & split.train
-    ranks = np.minimum(group.ranks, has_time.sum(axis=1) - 1)
-    return replace(
-        group, shelf=replace(folds, view=attrgetter("train")), has_time=has_time, ranks=ranks
-    ), folds
-
-
-def _fold(summary: Summary, train: np.ndarray, held: np.ndarray, lens: Lens | None, coarse: bool) -> Fold:
-    fold = summary.split(train, held)
-    fold = lens.fold(fold) if lens else fold
-    spectrum = fold.train.spectrum()
-    if coarse and (isinstance(summary, Gram) or isinstance(fold.train, Gram)):
-        spectrum = spectrum._replace(basis=single(spectrum.basis))
-    return fold._replace(train=spectrum)
-
-
-def held_out_reliability(
+def _tuned(
     group: Group,
     split: Split,
     penalties: Sequence[Penalty],
-    k: int,
+    fixed: bool,
     rank: int | None,
-    lens: Lens | None,
-    *,
-    exact: bool,
-) -> np.ndarray:
-    """The two rows of `reliability`, as (2, penalty, component). There may be fewer than k."""
-    # From the grid's lowest ridge up, float32 is precise enough to rank the candidates, and twice as fast.
-    coarse = all((penalty.ridge or 0) >= RIDGES[0] for penalty in penalties)
-    train, folds = split_group(group, split, lens, coarse=coarse)
-    k = min(k, train.rank)
-    results = []
-    for penalty in penalties:
-        template = add_template(train, penalty, k, rank, exact=exact)
-        mapped = [delayed(_map_held)(folds.get(s), template, penalty, split.held) for s in train.subjects]
-        results.append(delayed(reliability)(mapped))
-    found = compute(results, "Choosing the ridge and size")
-    return np.stack([np.pad(each, [(0, 0), (0, k - each.shape[1])]) for each in found], axis=1)
+    variants: Sequence[Variant | None],
+) -> Choice:
+    train, tried = group.select(split.subjects).split(split.train, split.held), []
+    for variant in variants:
+        spectra = train.map(_spectra, variant, _is_coarse(penalties), step="Holding rows out")
+        tried.append(_try_penalties(spectra, penalties, fixed, rank))
+    # (region, variant and penalty, component), and whether each is beyond chance
+    tables, believed = (join_padded(each, axis=1) for each in zip(*tried, strict=True))
+    best, found, reliable = _best(tables, believed)
+    group.warn(
+        ~believed.any(axis=1) | ((reliable == 0) & (not fixed)),
+        f"No component is reliable on held-out rows (r above {_RELIABLE}, and beyond chance), so the shared "
+        "space may be noise. Check that the subjects followed the same stimulus, and that row t is the same "
+        "moment for each.",
+    )
+    k, (variant_numbers, best) = (
+        group.rank if fixed else np.maximum(reliable, 1),
+        np.divmod(best, len(penalties)),
+    )
+    found = join_padded([found, np.zeros((0, k.max()))], fill=np.nan)[:, : k.max()]
+    by_variant = tables.reshape(k.size, len(variants), len(penalties), -1)
+    return as_choice(penalties, best) | {
+        "n_components": k,
+        "variant": variant_numbers,
+        "reliability": np.where(np.arange(k.max()) < k[:, None], found, np.nan),
+        "tuning": by_variant[np.arange(k.size), variant_numbers],
+        "candidate_ridges": np.tile([penalty.ridge for penalty in penalties], (k.size, 1)),
+    }
 
 
-def _map_held(fold: Fold, template: np.ndarray, penalty: Penalty, held: np.ndarray) -> np.ndarray:
-    target, offset = own_rows(template, fold.train)
-    mapped = to_host(fold.mapped(fold.train.solve(target, penalty.of(fold.train)))) + offset
-    return spread(mapped.astype(np.float32), fold.held[held], 0, np.nan)
+def _best(tables: np.ndarray, believed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each region's best row of `tables`; that row, or zeros if none is believed; and its reliable components."""
+    any_believed = believed.any(axis=1, keepdims=True)
+    best = np.where(believed | ~any_believed, information(tables), -np.inf).argmax(axis=1)
+    found = tables[np.arange(best.size), best] * any_believed
+    falling = [isotonic_regression(own[np.isfinite(own)], increasing=False).x for own in found]
+    return best, found, np.array([np.count_nonzero(own > _RELIABLE) for own in falling])
+
+
+def _is_coarse(penalties: Sequence[Penalty]) -> bool:
+    """From the grid's lowest ridge up, float32 is precise enough to rank the candidates, and twice as fast."""
+    return all(penalty.ridge >= RIDGES[0] for penalty in penalties)
+
+
+def _spectra(summary: Summary, variant: Variant | None, coarse: bool) -> Spectrum:
+    """The decomposition that all penalties share."""
+    spectrum = (variant(summary) if variant else summary).spectrum()
+    return replace(spectrum, data=single(spectrum.data)) if coarse else spectrum
+
+
+def _try_penalties(
+    spectra: Group, penalties: Sequence[Penalty], fixed: bool, rank: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """(region, penalty, component) reliabilities, NaN where not tried; and (region, penalty) whether they count.
+
+    A region with far fewer voxels than rows tries few components, and more only while nearly all are reliable.
+    Its templates are found by iteration, which takes a fraction of the time of a decomposition.
+    """
+    most, widths = spectra.rank, spectra.widths
+    n_times, n_regions = np.count_nonzero(spectra.counts), most.size
+    small = (2 * widths.max(axis=0) <= n_times) & (n_times * widths.sum(axis=0) <= _ITERATED_CELLS)
+    small &= rank is None and _is_coarse(penalties)
+    room = np.where(
+        small, np.minimum(n_times, widths.sum(axis=0)) // 4, 0
+    )  # the most components to iterate on
+    k = most if fixed else np.minimum(most, _FIRST_COMPONENTS)
+    tables, believed = (
+        np.full((n_regions, len(penalties), most.max()), np.nan),
+        np.zeros((n_regions, len(penalties)), bool),
+    )
+    left = np.arange(n_regions)
+    while left.size:
+        iterated = _with_spare(k) <= room
+        k = np.where(iterated, k, most)
+        for chosen in by_kind(np.where(iterated, k, 0)[left]):
+            regions = left[chosen]
+            found, believed[regions] = _held_out(
+                spectra.select(regions=regions), penalties, k[regions], rank, iterated[regions[0]]
+            )
+            tables[regions, :, : found.shape[-1]] = found
+        left = left[(4 * _best(tables[left], believed[left])[2] > 3 * k[left]) & (k[left] < most[left])]
+        k[left] = np.minimum(most, 5 * k // 2)[left]
+    return tables[..., : k.max()], believed
+
+
+def _with_spare(k: np.ndarray) -> np.ndarray:
+    return k + 4
+
+
+def _held_out(
+    spectra: Group, penalties: Sequence[Penalty], k: np.ndarray, rank: int | None, iterated: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    if iterated:
+        results = [spectra.call(_iterated, spectra.each(_itself), penalties, k, spectra.counts)]
+    else:
+        results = []
+        for penalty in penalties:
+            mapped = spectra.each(_map_held_out, later_template(spectra, penalty, k, rank), penalty)
+            results.append(spectra.call(_scored, mapped))
+    found = spectra.compute(results, "Choosing the ridge and size")
+    tables, believed = (np.concatenate(each, axis=1) for each in zip(*found, strict=True))
+    return np.where(np.arange(k.max()) < k[:, None, None], tables, np.nan), believed
+
+
+def _itself(summary: Summary) -> Summary:
+    return summary
+
+
+def _map_held_out(summary: Summary, template: np.ndarray, penalty: Penalty) -> np.ndarray:
+    target, offset = summary.centred(template)
+    mapped = to_host(
+        single(summary.mapped(summary.solve(target, penalty.of(summary))) + offset[..., None, :])
+    )
+    return np.where(summary.held_rows[:, None, :, None], mapped, np.nan)  # type: ignore[index]
+
+
+def _scored(mapped: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    return reliability(np.concatenate(mapped)[:, :, None])
+
+
+def _iterated(
+    spectra: list[Spectrum], penalties: Sequence[Penalty], k: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Score all penalties in one task. A ridge only rescales U's columns, so each starts from the last one's answer."""
+    xp = namespace(spectra[0].data)
+    joined = xp.concat([side_by_side(each.data) for each in spectra], axis=-1)
+    joined = joined * like(row_weights(counts)[:, None], joined)
+    # HX'U, with which the held-out rows map in one product.
+    held = [cast(each.mapped(each.data), joined) for each in spectra]
+    basis, mapped = None, []
+    for penalty in reversed(penalties):
+        gains = [each.shrinkage(penalty.of(each))[..., None, :] for each in spectra]
+        weights = cast(xp.concat([side_by_side(each) for each in gains], axis=-1)[:, 0, :], joined)
+        weights = weights / xp.max(weights, axis=-1, keepdims=True)
+        if basis is None:
+            basis = like(random_basis(counts.size, int(_with_spare(k).max())), joined)
+            for _ in range(3):
+                basis = orthonormal(joined @ (weights[..., None] * (joined.mT @ basis)))
+        basis = refine_basis(joined, weights, basis, _DEGREE)
+        template = template_of_factor(to_host(basis), k, counts)
+        own = [_map_by_basis(*each, template, penalty) for each in zip(spectra, held, strict=True)]
+        mapped.insert(0, np.concatenate(own))
+    return reliability(np.stack(mapped, axis=2))
+
+
+def _map_by_basis(spectrum: Spectrum, held: np.ndarray, template: np.ndarray, penalty: Penalty) -> np.ndarray:
+    target, offset = (cast(each, held) for each in spectrum.centred(template))
+    gains = cast(1 / (spectrum.values + spectrum.beside(penalty.of(spectrum)[..., None])), held)
+    mapped = to_host(held @ (gains[..., None] * (spectrum.data.mT @ target)) + offset[..., None, :])
+    return np.where(spectrum.held_rows[:, None, :, None], mapped, np.nan)  # type: ignore[index]

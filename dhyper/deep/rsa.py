@@ -14,7 +14,7 @@ import xarray as xr
 
 from dhyper.core.arrays import spread, to_host
 from dhyper.core.blocks import fetch
-from dhyper.core.summary import Summary, beside
+from dhyper.core.summary import Summary
 from dhyper.deep import network as nets
 from dhyper.deep.network import Loss, Network, Tensor, Training
 from dhyper.errors import InputError, check_count, check_positive, listing, warn
@@ -190,9 +190,9 @@ def _principal_axes(
     `rows` marks the time points of the summary, and `held` is a mask over those.
     """
     fold = summary.split(*(spread(side[None], rows, 1)[0] for side in (~held, held)))
-    top = fold.train.spectrum().truncated(n_components or held.size)
-    basis, values = to_host(top.basis).astype(float), to_host(top.values)
-    return basis, values, to_host(fold.mapped(beside(basis / values**0.5, summary)))
+    top = fold.truncated(n_components or held.size)
+    basis, values = to_host(top.data)[0, 0].astype(float), to_host(top.values)[0, 0]
+    return basis, values, to_host(fold.mapped(fold.beside(basis / values**0.5)))[0, 0]
 
 
 def _train(objective: Objective, rows: _Rows, network: Network) -> tuple[Network, np.ndarray, list[float]]:

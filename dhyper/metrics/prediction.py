@@ -18,9 +18,9 @@ from sklearn.base import BaseEstimator
 from dhyper.align.base import Aligner
 from dhyper.align.crossfit import Result, Split
 from dhyper.core.arrays import to_host
-from dhyper.core.batching import batch_regions, columns_by_region
 from dhyper.core.blocks import Block, fetch, fetch_rows, streams
 from dhyper.core.memory import client_budget, task_budget
+from dhyper.core.regions import batch_regions, columns_by_region
 from dhyper.core.tasks import compute, share
 from dhyper.errors import InputError, held_warnings
 from dhyper.guard.sample import positions

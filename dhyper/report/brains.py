@@ -14,7 +14,7 @@ from matplotlib.colors import Normalize
 
 from dhyper.align.anatomy import read_meshes
 from dhyper.core.blocks import fetch
-from dhyper.core.neighbours import Mesh
+from dhyper.core.searchlights import Mesh
 from dhyper.errors import InputError, check_positive, listing
 from dhyper.io.export import place
 from dhyper.report.plots import axes, label

@@ -264,19 +264,13 @@ def label(text: object) -> str:
 def _chosen(model: Aligner) -> dict[str, float]:
     """The fitted hyperparameters. One that differs between regions is given by its median."""
     found = {name: getattr(model, f"{name}_", None) for name in ("ridge", "rank", "n_rounds")}
-    found["gamma times the median squared distance"] = _relative_gamma(model)
+    found["gamma times the median squared distance"] = getattr(model, "relative_gamma_", None)
     chosen = {}
     for name, value in found.items():
         values = np.asarray(value, float)  # None becomes NaN
         if (finite := values[np.isfinite(values)]).size:
             chosen[f"median {name}" if values.ndim else name] = float(np.median(finite))
     return chosen
-
-
-def _relative_gamma(model: Aligner) -> float | None:
-    """What a kernel's gamma="auto" chose. No public attribute has it: `gamma_` is each subject's own."""
-    kernel = model._fitted.settings.get("facts", {}).get("lens", {})
-    return kernel["gamma"] if kernel.get("relative") and model.kernel != "linear" else None
 
 
 def _curve(model: Aligner) -> Curve | None:

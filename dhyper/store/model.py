@@ -22,6 +22,8 @@ from dhyper.store.schema import PADDING, dtype_name
 from dhyper.store.study import block_width
 
 _SMALL_BYTES = 2**20
+_CHUNK_CELLS = 2**22
+_REGION_DIMS = {"region", "searchlight", "member"}
 
 
 class Model(NamedTuple):
@@ -58,14 +60,43 @@ def _padded(name: Any, variable: xr.Variable, sizes: Mapping[Any, int]) -> xr.Va
 def write_model(new_store: NewStore, model: Model) -> Location:
     """Write what tasks have not written into the new store already, a chunk at a time, and commit it."""
     new_store.put("settings", (), np.array(json.dumps(model.settings), object))
+    is_padded = bool(_REGION_DIMS & {*model.state.dims} & {*model.parts[0].dims})
     for name, variable in model.state.variables.items():
-        new_store.put(str(name), tuple(map(str, variable.dims)), variable.values)
+        if not new_store.has_array(str(name)):
+            _write_shared(new_store, str(name), variable)
     for name in model.parts[0].variables:
-        _write_by_subject(new_store, str(name), [part[name].variable for part in model.parts])
+        if not new_store.has_array(str(name)):
+            _write_by_subject(new_store, str(name), [part[name].variable for part in model.parts], is_padded)
     return new_store.commit({"estimator": model.settings["estimator"]})
 
 
-def _write_by_subject(new_store: NewStore, name: str, pieces: list[xr.Variable]) -> None:
+def _write_shared(new_store: NewStore, name: str, variable: xr.Variable) -> None:
+    dims = tuple(map(str, variable.dims))
+    if not _is_large(dims) or variable.nbytes <= _SMALL_BYTES:
+        new_store.put(name, dims, variable.values)
+        return
+    width = _chunk_length(variable.shape)
+    array = new_store.array(
+        name, dims, variable.shape, variable.dtype.name, (width, *variable.shape[1:]), compress=True
+    )
+    for start in range(0, len(variable), width):
+        array[start : start + width] = _read(variable.data[start : start + width])
+
+
+def _chunk_length(shape: tuple[int, ...]) -> int:
+    """Along the first axis."""
+    cells = int(np.prod(shape[1:]))
+    return min(block_width(cells, shape[0]), max(_CHUNK_CELLS // cells, 1)) if shape[1:] else shape[0]
+
+
+def _is_large(dims: tuple[str, ...]) -> bool:
+    """Whether an array of these dimensions stays in the store when a model is opened."""
+    if dims[:1] == ("subject",):
+        return len(dims) > 2 or bool({"voxel", "feature", "member", "byte"} & set(dims))
+    return len(dims) > 1 and dims[0] in _REGION_DIMS
+
+
+def _write_by_subject(new_store: NewStore, name: str, pieces: list[xr.Variable], compress: bool) -> None:
     dims = tuple(map(str, pieces[0].dims))
     shape = (sum(len(piece) for piece in pieces), *np.max([piece.shape for piece in pieces], axis=0)[1:])
     sizes, kind = dict(zip(dims[1:], shape[1:], strict=True)), dtype_name(np.empty(0, pieces[0].dtype))
@@ -74,8 +105,8 @@ def _write_by_subject(new_store: NewStore, name: str, pieces: list[xr.Variable])
             name, dims, np.concatenate([_read(_padded(name, piece, sizes).data) for piece in pieces]), kind
         )
         return
-    width = block_width(int(np.prod(shape[2:])), shape[1]) if len(dims) > 2 else shape[1]
-    array = new_store.array(name, dims, shape, kind, (1, width, *shape[2:]))
+    width = _chunk_length(shape[1:])
+    array = new_store.array(name, dims, shape, kind, (1, width, *shape[2:]), compress=compress)
     rows = (_padded(name, piece[i : i + 1], sizes).data for piece in pieces for i in range(len(piece)))
     for index, row in enumerate(rows):
         for start in range(0, shape[1], width):
@@ -102,9 +133,9 @@ def read_model(store: StoreLike | Location) -> Model:
 
 
 def _variable(array: StoredArray) -> xr.Variable:
-    if array.dims[:1] == ("subject",) and (array.ndim > 2 or {"voxel", "feature", "byte"} & set(array.dims)):
-        return xr.Variable(array.dims, array.lazy((1, *array.chunks[1:])))
-    if array.dims == ("time", "template_voxel"):  # as large as a subject
-        return xr.Variable(array.dims, array.lazy())
+    if _is_large(array.dims):
+        return xr.Variable(
+            array.dims, array.lazy((1, *array.chunks[1:]) if array.dims[0] == "subject" else None)
+        )
     values = array[()]
     return xr.Variable(array.dims, values.astype(object) if array.kind == "str" else values)

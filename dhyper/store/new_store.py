@@ -134,6 +134,10 @@ class NewStore:
     def scratch(self) -> Location:
         return self.other_scratch or self.location / SCRATCH
 
+    def has_array(self, name: str) -> bool:
+        """Whether this writer has declared it."""
+        return name in self._arrays
+
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             if not self._is_locked:

@@ -12,9 +12,9 @@ from dask.utils import format_bytes
 from scipy import special
 from scipy.linalg import block_diag
 
-from dhyper.core.apply import Fitted, find_subjects
 from dhyper.core.arrays import keep, take
 from dhyper.core.blocks import Block
+from dhyper.core.matching import FittedSubject, find_subjects
 from dhyper.core.memory import check_task_memory, client_budget
 from dhyper.core.subjects import BlockReader, Subjects
 from dhyper.core.tasks import compute
@@ -146,7 +146,7 @@ def _run_groups(
     return groups
 
 
-def _run_groups_task(own: Fitted, pooled: bool, noise: Noise) -> Delayed:
+def _run_groups_task(own: FittedSubject, pooled: bool, noise: Noise) -> Delayed:
     return delayed(_run_groups)(*(own.whole(name) for name in DESIGN), pooled, noise)
 
 
@@ -248,7 +248,7 @@ def _fit_span(
 
 
 def statistics(
-    fitted: list[Fitted], pooled: bool, noise: Noise, of: np.ndarray | Literal["t", "z"]
+    fitted: list[FittedSubject], pooled: bool, noise: Noise, of: np.ndarray | Literal["t", "z"]
 ) -> da.Array:
     """Lazily, each beta's t or z; or the STATISTICS of each subject's row of weights times its betas."""
     arrays = fitted[0].part.arrays

@@ -11,9 +11,9 @@ import pandas as pd
 import xarray as xr
 
 from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields
-from dhyper.core.apply import find_subjects
 from dhyper.core.arrays import Array
 from dhyper.core.estimator import PerSubjectEstimator
+from dhyper.core.matching import find_subjects
 from dhyper.core.subjects import Subjects, as_subjects
 from dhyper.errors import InputError, check_choice, listing, warn
 from dhyper.guard.identity import scans_of

@@ -5,17 +5,16 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import xarray as xr
-from dask import delayed
 
-from dhyper.core.arrays import to_host
+from dhyper.core.arrays import spread, to_host
 from dhyper.core.blocks import fetch
 from dhyper.core.decompose import choose_routes, decompose
 from dhyper.core.estimator import PerSubjectEstimator
 from dhyper.core.memory import check_task_memory
-from dhyper.core.shelf import Shelves
+from dhyper.core.scratch import Scratch
 from dhyper.core.subjects import Subjects, as_subjects
-from dhyper.core.summary import Summary, beside
-from dhyper.core.tasks import compute, share
+from dhyper.core.summary import Summary
+from dhyper.core.tasks import share
 from dhyper.errors import LeakError, check_count, listing, warn
 from dhyper.store.model import Model
 from dhyper.task.design import Conditions, DesignOptions, wanted_conditions
@@ -162,16 +161,15 @@ def _compare_subjects(
     subjects: CleanedSubjects, n_conditions: int, rank: int | None, estimate: FoldMethod
 ) -> list[SubjectResult]:
     """Decompose each subject's data, and compare its conditions in a task that takes that summary."""
-    routes, n_rows = choose_routes(subjects, rank, exact=False), subjects.has_time.shape[1]
+    routes, n_rows = choose_routes(subjects, subjects.n_voxels, rank, exact=False), subjects.has_time.shape[1]
     needed = max(route.summary_bytes for route in routes) + 8 * 12 * n_conditions * (n_conditions + n_rows)
     check_task_memory(needed, f"Comparing {n_conditions:,} conditions", "Choose fewer. ")
-    with Shelves() as shelves:
-        summaries = decompose(subjects, routes, shelves)
-        tasks = [
-            delayed(_compare)(summaries.get(subject), share(design), estimate)
-            for subject, design in zip(subjects.ids, subjects.designs, strict=True)
-        ]
-        return compute(tasks, "Comparing conditions")
+    with Scratch() as scratch:
+        group = decompose(subjects, dict(enumerate(routes)), subjects.n_voxels, scratch)
+        designs = dict(zip(subjects.ids, subjects.designs, strict=True))
+        tasks = group.each(_compare, estimate, own=[share(designs[subject]) for subject in group.ids])
+        found = dict(zip(group.ids, group.compute(tasks, "Comparing conditions"), strict=True))
+    return [found[subject] for subject in subjects.ids]
 
 
 def _linear(summary: Summary, design: DesignFolds, held: np.ndarray) -> tuple[Patterns, list[float]]:
@@ -180,7 +178,7 @@ def _linear(summary: Summary, design: DesignFolds, held: np.ndarray) -> tuple[Pa
     return Patterns(*(inverse(effects.T @ effects) @ effects.T for effects in sides)), []
 
 
-def _compare(summary: Summary, design: DesignFolds, estimate: FoldMethod) -> SubjectResult:
+def _compare(summary: Summary, estimate: FoldMethod, design: DesignFolds) -> SubjectResult:
     """Cross-validated cosines, and squared distances per voxel; NaN if unknown.
 
     Both multiply a fold's patterns by those of the other rows, since the errors of two patterns from the same
@@ -206,12 +204,13 @@ def _compare(summary: Summary, design: DesignFolds, estimate: FoldMethod) -> Sub
     count[count == 0] = np.nan
     cosines = (crossed / count / np.outer(lengths, lengths)).clip(-1, 1)
     np.fill_diagonal(cosines, 1)
-    return SubjectResult(cosines, total / count / summary.n_voxels, losses)
+    return SubjectResult(cosines, total / count / summary.n_voxels.item(), losses)
 
 
 def _times_gram(summary: Summary, columns: np.ndarray) -> np.ndarray:
     """XX' times a (row, column) matrix, for the subject's (row, voxel) data X."""
-    return to_host(summary.times(beside(columns, summary)))
+    rows = summary.rows[0]
+    return to_host(summary.times(summary.beside(spread(columns, rows, 0))))[0, 0, rows]
 
 
 def _check_leak(subjects: Subjects) -> None:

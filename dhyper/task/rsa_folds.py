@@ -168,7 +168,7 @@ class CleanedSubjects(Subjects):
         used = subjects.with_rows(np.array([design.rows for design in designs]))
         return cls(used.coords, used.data, used.identity, used.numbered, designs)
 
-    def reader(self, index: int, columns: slice = slice(0, None), voxels: Any = None) -> Any:
+    def reader(self, index: int, columns: slice | np.ndarray = slice(0, None), voxels: Any = None) -> Any:
         """Dask fills in its delayed fields inside the task that takes it."""
         raw: Any = super().reader(index, columns, voxels), share(self.designs[index].nuisance)
         return _CleanedReader(self.ids[index], self.has_time[index], *raw)
@@ -181,6 +181,9 @@ class _CleanedReader(NamedTuple):
     rows: np.ndarray
     raw: BlockReader
     nuisance: list[RunNuisance]
+
+    def only(self, columns: np.ndarray | None) -> "_CleanedReader":
+        return self._replace(raw=self.raw.only(columns))
 
     def levelled(self) -> Iterator[Array]:
         order = np.argsort(np.concatenate([rows for rows, _ in self.nuisance]))

@@ -1,0 +1,158 @@
+"""The base class of aligners: a method that can be fitted on all voxels, or on each of many regions."""
+
+from typing import Self
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from dhyper.align.base import Aligner, Source
+from dhyper.align.rows import check_rows, common_labels, shared_rows, template_rows
+from dhyper.align.voxels import of_region, voxel_coords
+from dhyper.core.apply import to_components
+from dhyper.core.holdout import information
+from dhyper.core.method import Method, is_linear
+from dhyper.core.regions import Regions
+from dhyper.core.subjects import Subjects
+from dhyper.errors import InputError
+from dhyper.store.model import Model, joined
+
+_TIME_FIELDS = ("time", "run", "run_name", "run_row", "t_r")
+
+
+class BaseAligner(Aligner, Method):
+    """Subclass this to add an aligner: give it a constructor, `solve` and `map`.
+
+    It then fits the whole brain, each region in `PiecewiseAlignment`, and each searchlight in
+    `SearchlightAlignment`, with missing data, `add_subjects`, the leak guard, saving, clusters and devices.
+    `class Mine(BaseAligner, method="mine")` also names it for the command line.
+    """
+
+    @property
+    def maps_(self) -> xr.DataArray:
+        """(subject, voxel, component); zero for an absent voxel, and lazy if the model is in a store."""
+        model = self._fitted
+        if not self._method._has_voxel_maps():
+            raise AttributeError(f"{type(self).__name__} has no maps_: it is not linear in the voxels.")
+        maps = joined(model.parts, ["maps"])["maps"].assign_coords(voxel_coords(model, self.subjects_))
+        return self._with_components(maps)
+
+    @property
+    def template_(self) -> xr.DataArray:
+        """(time, component); NaN in a row that fewer than two subjects had."""
+        state = self._fitted.state
+        return self._with_components(
+            self._labelled_template(state, state["template"].values[:, : self.n_components_])
+        )
+
+    @property
+    def ridge_(self) -> float | None:
+        """The ridge that was used; None if `epsilon` was given, or the method has none."""
+        ridge = float(self._fitted.state.get("ridge", np.nan))
+        return None if np.isnan(ridge) else ridge
+
+    @property
+    def reliability_(self) -> xr.DataArray:
+        """Each component's correlation between subjects on held-out rows; NaN where none was measured."""
+        state = self._fitted.state
+        values = (
+            state["reliability"].values if "reliability" in state else np.full(self.n_components_, np.nan)
+        )
+        return self._with_components(
+            xr.DataArray(values[: self.n_components_], dims="component", name="reliability")
+        )
+
+    @property
+    def tuning_(self) -> xr.DataArray | None:
+        """The held-out reliability of every ridge and component tried, with each ridge's `score`."""
+        state = self._fitted.state
+        if "tuning" not in state or state["tuning"].isnull().all():
+            return None
+        table = state["tuning"].dropna("candidate", how="all").values.astype(float)
+        coords = {"ridge": state["candidate_ridges"].values, "component": np.arange(table.shape[1])}
+        return xr.DataArray(table, coords, name="tuning").assign_coords(score=("ridge", information(table)))
+
+    def _unfitted_method(self) -> Self:
+        return self
+
+    def _regions(self, subjects: Subjects, model: Model | None) -> Regions:
+        return Regions.whole(subjects.coords.sizes["voxel"])
+
+    # How the subjects' rows meet. These are for a template over time.
+
+    def _rows_to_fit(self, subjects: Subjects) -> Subjects:
+        """The subjects with just the rows to fit on."""
+        subjects = shared_rows(subjects)
+        _labels(subjects)
+        return subjects
+
+    def _state(self, subjects: Subjects, shared: xr.Dataset) -> xr.Dataset:
+        """The shared arrays of a fit, with the coordinates of the template's rows."""
+        coords = {name: ("time", subjects.coords[name].values) for name in _TIME_FIELDS}
+        return shared.assign_coords(
+            coords
+            | {"label": ("time", _labels(subjects)), "has_time": ("time", subjects.has_time.any(axis=0))}
+        )
+
+    def _labelled_template(
+        self, state: xr.Dataset, values: np.ndarray | da.Array, dim: str = "component"
+    ) -> xr.DataArray:
+        coords = {name: state[name].variable for name in (*_TIME_FIELDS, "label")}
+        return xr.DataArray(values, coords, ("time", dim), "template")
+
+    def _meet(self, subjects: Subjects, model: Model) -> tuple[Subjects, np.ndarray | None]:
+        """New subjects with just the rows to calibrate on, and the template's row for each of their time points."""
+        state = model.state
+        rows = template_rows(subjects, state, numbered=model.settings["numbered"])
+        usable = (rows >= 0) & state["has_time"].values[rows]
+        subjects = subjects.with_rows(subjects.has_time & usable)
+        check_rows(subjects.ids, subjects.has_time, "that the template has too")
+        labels = np.vstack([state["label"].values[rows], subjects.coords["label"].values])
+        has_time = np.vstack([usable, subjects.has_time])
+        common_labels(["the template", *subjects.ids], labels, has_time, subjects.coords["time"].values)
+        return subjects, np.maximum(rows, 0)
+
+    # What the maps apply to. These are for the voxels themselves, and not features of them.
+
+    def _source(self, subjects: Subjects, regions: Regions, model: Model | None) -> Source:
+        return Source(subjects, regions)
+
+    def _map_rows(self, model: Model, subjects: Subjects, min_coverage: float) -> tuple[da.Array, np.ndarray]:
+        """The subjects' lazy (subject, time, component) rows under a model of this method, and their coverage."""
+        return to_components(self, model.state, model.parts, subjects, min_coverage)
+
+    def _of_region(self, model: Model, region: int) -> Model:
+        return of_region(model, region)
+
+    def _has_voxel_maps(self) -> bool:
+        return is_linear(self)
+
+    def _check_inverse(self) -> None:
+        """Refuse `inverse_transform` if there is no way back."""
+
+    def _with_code(self, model: Model) -> Model:
+        """A loaded model, with the user's code that its subjects need."""
+        return model
+
+    def _check_restorable(self, model: Model) -> None:
+        """Warn if `_with_code` would fail on the stored model."""
+
+
+def one_region(estimator: object, wrapper: str, *, linear: bool = False) -> BaseAligner:
+    """The `estimator` of a wrapper, which must be an aligner for one region."""
+    if not isinstance(estimator, BaseAligner):
+        raise InputError(
+            f"estimator must be an aligner for one region, such as RegularizedHyperalignment(), not "
+            f"{estimator!r}. For connectivity, use ConnectivityAlignment(PiecewiseAlignment(...))."
+        )
+    if linear and not estimator._has_voxel_maps():
+        raise InputError(
+            f"{wrapper} needs an aligner with linear maps, such as RegularizedHyperalignment(), not {estimator!r}. "
+            "PiecewiseAlignment takes any."
+        )
+    return estimator
+
+
+def _labels(subjects: Subjects) -> np.ndarray:
+    coords = subjects.coords
+    return common_labels(subjects.ids, coords["label"].values, subjects.has_time, coords["time"].values)

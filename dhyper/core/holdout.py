@@ -1,0 +1,179 @@
+"""Which training rows to hold out, and how well subjects agree on them. Host arrays."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.fft import irfft, rfft
+from scipy.ndimage import maximum_filter1d
+
+from dhyper.core.arrays import by_kind, namespace, to_host
+from dhyper.core.group import Group, is_small
+from dhyper.core.summary import Summary
+
+LEAST_HELD_ROWS = 20
+MOST_SUBJECTS = 32
+_GAP_SUBJECTS, _LONGEST_GAP = 8, 100
+_FORGOTTEN = 0.5  # what `_memory` must fall below
+_LEADING = 10
+_BEYOND_CHANCE = 3.5  # standard errors; it allows for trying several ridges and numbers of components
+
+
+class Split(NamedTuple):
+    subjects: np.ndarray  # positions in the group
+    train: np.ndarray  # masks over time
+    held: np.ndarray
+
+
+class Gap(NamedTuple):
+    """The rows to leave out on each side of held-out ones, so that fitted noise does not carry over to them."""
+
+    width: int
+    circular: bool  # whether the first row follows the last
+
+    def around(self, held: np.ndarray) -> np.ndarray:
+        """A mask whose last axis is time, with the gap added."""
+        return maximum_filter1d(held, 2 * self.width + 1, mode="wrap" if self.circular else "constant")
+
+
+def sample(subjects: np.ndarray, most: int = MOST_SUBJECTS) -> np.ndarray:
+    """As many subjects as tuning needs, always the same ones."""
+    return np.sort(np.random.default_rng(0).permutation(subjects)[:most])
+
+
+def gaps(group: Group) -> list[tuple[np.ndarray, Gap]]:
+    """The regions of each gap, from the autocorrelation of a few subjects. It is at most a quarter of the rows."""
+    longest = int(np.clip(np.count_nonzero(group.counts) // 4, 1, _LONGEST_GAP))
+    some = group.select(sample(np.arange(len(group.ids)), _GAP_SUBJECTS))
+    usual, circular = (
+        x.mean(axis=0) for x in some.gather(_memory, longest, step="Measuring the autocorrelation")
+    )
+    # A filter makes the autocorrelation swing through zero, so the last lag that matters is not the first zero.
+    last = longest - (np.abs(usual[:, ::-1]) >= _FORGOTTEN).argmax(axis=1)
+    widths = np.where(usual[:, 0] < _FORGOTTEN, 0, last)  # betas have none
+    circular = (circular > 0.5) & (widths > 0)
+    return [(own, Gap(int(widths[own[0]]), bool(circular[own[0]]))) for own in by_kind(widths, circular)]
+
+
+def _memory(summary: Summary, longest: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each lag from 1 to `longest`, the mean product of two rows that far apart, over its deviation.
+
+    It is the autocorrelation, in units of what differs from one pair of rows to the next. The more voxels,
+    the less differs, and the smaller the autocorrelation that a fit can exploit. The second array says whether
+    the last row resembles the first as neighbours do, which a Fourier filter brings about.
+    """
+    rows, n_rows = summary.rows, summary.rows.sum(axis=1)[:, None, None]
+    variance = summary.energy[..., None] / n_rows
+    band = summary.band(longest + 1)[..., 1:]
+    band = band / namespace(band).astype(summary.beside(variance[..., None]), band.dtype)
+    n = np.stack([(rows[:, :-lag] & rows[:, lag:]).sum(axis=1) for lag in range(1, longest + 1)], axis=1)[
+        :, None
+    ]
+    mean, square = (to_host(namespace(x).sum(x, axis=-2)) / np.maximum(n, 1) for x in (band, band * band))
+    # Centring lowers every product by the variance of the mean row, which the first, positive lags add to.
+    excess = mean + (1 + 2 * (mean * np.cumprod(mean > 0, axis=-1)).sum(axis=-1, keepdims=True)) / n_rows
+    deviation = np.sqrt(np.maximum(square - mean**2, 0))
+    memory = np.divide(excess, deviation, out=np.zeros_like(excess), where=(n > 2) & (deviation > 0))
+    products = summary.neighbours()[1]
+    ends = products[np.arange(len(rows)), :, rows.shape[1] - 1 - rows[:, ::-1].argmax(axis=1)]
+    return memory, ends > 0.5 * (products.sum(axis=-1) - ends) / np.maximum(n_rows[..., 0] - 1, 1)
+
+
+def splits(group: Group) -> Iterator[tuple[np.ndarray, Split | None]]:
+    """Positions of regions, with the rows that they hold out; None if there are too few."""
+    small = is_small(group.ranks).T
+    for regions, gap in gaps(group):
+        for alike in by_kind(small[regions]):
+            yield regions[alike], _split(group, gap, small[regions[alike[0]]])
+
+
+def _split(group: Group, gap: Gap, small: np.ndarray) -> Split | None:
+    """Rows to hold out, and a seeded sample of the subjects that are not small and have enough on both sides."""
+    found = []
+    for held in _candidates(group.run, group.counts > 0):
+        far = ~gap.around(held)
+        enough = [(group.rows & side).sum(axis=1) >= LEAST_HELD_ROWS for side in (held, far)]
+        chosen = sample(np.flatnonzero(enough[0] & enough[1] & ~small))
+        shared = group.rows[chosen].sum(axis=0) > 1
+        train, held = shared & far, shared & held
+        sides = [(group.rows[chosen] & side).sum(axis=1) for side in (train, held)]
+        chosen = chosen[np.minimum(*sides) >= LEAST_HELD_ROWS]
+        if chosen.size > 1:
+            found.append(Split(chosen, train, held))
+            if 2 * found[0].subjects.size > min(len(group.ids), MOST_SUBJECTS):
+                break
+    # The first that serves at least half of the subjects that any does.
+    most = max((split.subjects.size for split in found), default=0)
+    return next((split for split in found if 2 * split.subjects.size > most), None)
+
+
+def _candidates(run: np.ndarray, used: np.ndarray) -> Iterator[np.ndarray]:
+    """Whole runs from the end, if they make a fair share; then each fifth, from the last."""
+    n, held = int(used.sum()), np.zeros_like(used)
+    for number in reversed(dict.fromkeys(run[used].tolist())):
+        held = held | (used & (run == number))
+        if held.sum() >= max(n / 6, LEAST_HELD_ROWS):
+            break
+    if held.sum() <= 0.6 * n:
+        yield held
+    fifth = (n - np.cumsum(used)) // max(n // 5, 1)
+    for number in range(5):
+        yield used & (fifth == number)
+
+
+def reliability(mapped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each component's correlation between a subject and the others' mean, averaged and clipped at 0.
+
+    `mapped` is (subject, ..., row, component), with NaN in the rows that a subject lacks. The second result says
+    whether the leading components stand out of the noise. Later ones are no evidence: in filtered noise they are
+    the waves that the filter spreads over the held-out rows.
+    """
+    has_row = ~np.isnan(mapped.reshape(len(mapped), -1, *mapped.shape[-2:])[:, 0, :, 0])
+    count = has_row.sum(axis=0)
+    mapped = np.ascontiguousarray((mapped if has_row.all() else np.nan_to_num(mapped)).mT)
+    mapped /= np.maximum(np.abs(mapped).max(axis=(0, -2, -1), keepdims=True), 1e-30)  # for float32's range
+    total, found = mapped.sum(axis=0), []
+    for alike in by_kind(has_row):
+        if (rows := has_row[alike[0]] & (count > 1)).sum() > 2:
+            own = mapped[alike][..., rows]
+            others = (total[..., rows] - own) / (count[rows] - 1).astype(own.dtype)
+            leading = (_prewhitened(each[..., :_LEADING, :]) for each in (own, others))
+            # The shifts allow for the autocorrelation that is left, and for columns that resemble each other.
+            sums = np.cumsum(_shifted(*leading), axis=-2)
+            found.append(
+                (np.vecdot(_unit(own), _unit(others)), sums[..., 0], (sums[..., 1:] ** 2).mean(axis=-1))
+            )
+    if not found:
+        return np.zeros(mapped.shape[1:-1]), np.zeros(mapped.shape[1:-2], bool)
+    r, summed, variance = (np.concatenate(each) for each in zip(*found, strict=True))
+    # Each pair of subjects enters twice, so the mean has half as many independent terms as there are subjects.
+    errors = np.sqrt(variance.mean(axis=0) * 2 / len(r))
+    z = summed.mean(axis=0) / np.where(errors > 0, errors, np.inf)
+    return np.clip(r.mean(axis=0, dtype=float), 0, 1), z.max(axis=-1) > _BEYOND_CHANCE
+
+
+def information(reliabilities: np.ndarray) -> np.ndarray:
+    """-sum log(1 - r^2) over the last axis, which rewards many good components and few excellent ones alike."""
+    return -np.log1p(-np.minimum(np.nan_to_num(reliabilities.astype(float)) ** 2, 1 - 1e-6)).sum(axis=-1)
+
+
+def _unit(series: np.ndarray) -> np.ndarray:
+    """Each series centred, and of length 1 or 0."""
+    series = series - series.mean(axis=-1, keepdims=True)
+    lengths = np.sqrt(np.vecdot(series, series))[..., None]
+    return series / np.where(lengths > 0, lengths, np.inf)
+
+
+def _prewhitened(series: np.ndarray) -> np.ndarray:
+    """Each series without its linear trend, and less what the row before predicts.
+
+    Slow noise, continued from the fitted rows, drifts alike in everyone. A shared response also moves alike.
+    """
+    ramp = _unit(np.arange(series.shape[-1], dtype=series.dtype))
+    x = _unit(series - (series @ ramp)[..., None] * ramp)
+    return x[..., 1:] - x[..., :-1] * np.vecdot(x[..., 1:], x[..., :-1])[..., None]
+
+
+def _shifted(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The series' correlations at each circular shift, from none."""
+    return irfft(rfft(_unit(a)) * rfft(_unit(b)).conj(), a.shape[-1])

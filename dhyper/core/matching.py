@@ -1,0 +1,131 @@
+"""Finding the subjects and voxels of a study in a model. Both are matched by id."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from dask import delayed
+from dask.delayed import Delayed
+
+from dhyper.core.blocks import Block, Stream, join, read_entries, streams
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import compute
+from dhyper.errors import InputError, listing
+from dhyper.store import geometry
+
+
+class _Part(NamedTuple):
+    arrays: xr.Dataset
+    streams: dict[tuple[str, str], list[Stream]]  # made when first needed
+
+
+class FittedSubject(NamedTuple):
+    """One subject of a model."""
+
+    part: _Part
+    position: int
+
+    def stream(self, name: str, dim: str = "voxel") -> Stream:
+        """The subject's entry in one of the model's arrays, cut along a dimension."""
+        if (name, dim) not in self.part.streams:
+            variable = self.part.arrays[name].variable
+            if dim == "region" and dim not in variable.dims:  # the whole brain is one region
+                variable = variable.set_dims((*variable.dims, dim))
+            self.part.streams[name, dim] = streams(variable.transpose(..., dim, missing_dims="ignore").data)
+        return self.part.streams[name, dim][self.position]
+
+    def entries(self, name: str, dim: str, index: np.ndarray) -> Any:
+        """A task argument that arrives as a function, which reads these places along a dimension, as the first axis."""
+        return read_entries(self.stream(name, dim), index)
+
+    def whole(self, name: str) -> Any:
+        """A task argument that arrives as the subject's entry in one of the model's arrays."""
+        return self.stream(name).whole() if self.part.arrays[name].ndim > 1 else self.value(name)
+
+    def value(self, name: str) -> Any:
+        return self.part.arrays[name].variable.values[self.position]
+
+
+def find_subjects(parts: Sequence[xr.Dataset], subjects: Sequence[str]) -> list[FittedSubject]:
+    known: dict[str, FittedSubject] = {}
+    for part in (_Part(arrays, {}) for arrays in parts):
+        known |= {
+            str(subject): FittedSubject(part, i) for i, subject in enumerate(part.arrays["subject"].values)
+        }
+    if unknown := [subject for subject in subjects if subject not in known]:
+        raise InputError(
+            f"The model has no subject {listing(unknown)}. It knows {listing(known)}. "
+            "Ids are compared as text; calibrate new people with add_subjects."
+        )
+    return [known[subject] for subject in subjects]
+
+
+def check_voxels(subjects: Subjects, fitted: list[FittedSubject], min_coverage: float) -> np.ndarray:
+    """Each subject's share of the voxels that were fitted, if that is enough."""
+    check_grids(subjects, fitted)
+    shares = [delayed(_coverage)(*voxel_blocks(subjects, index, own)) for index, own in enumerate(fitted)]
+    return checked_coverage(subjects, np.array(compute(shares, "Matching voxels")), min_coverage)
+
+
+def checked_coverage(subjects: Subjects, coverage: np.ndarray, min_coverage: float) -> np.ndarray:
+    if low := [i for i, share in enumerate(coverage) if share < min_coverage or share == 0]:
+        raise InputError(
+            f"Subject {listing(subjects.ids[i] for i in low)} has too few of the voxels that were fitted: "
+            f"{listing(np.floor(1000 * coverage[low]) / 1000)}, and min_coverage is {min_coverage}. "
+            "Ingest the data with like=model, or lower min_coverage."
+        )
+    return coverage
+
+
+def check_grids(subjects: Subjects, fitted: list[FittedSubject]) -> None:
+    for subject, grid, own in zip(subjects.ids, subjects.coords["geometry"].values, fitted, strict=True):
+        if not geometry.same_grid(grid, own.value("geometry")):
+            transposed = own.value("geometry") == geometry.columns(subjects.has_time.shape[1])
+            raise InputError(
+                f"Subject {subject!r} was fitted on {geometry.describe(own.value('geometry'))}, and these data "
+                f"are on {geometry.describe(grid)}. "
+                + ("Transpose (voxel, time) arrays." if transposed else "Use data from the same grid.")
+            )
+
+
+def model_columns(subjects: Subjects, index: int, own: FittedSubject) -> Delayed:
+    """A task that gives where in the model each of the subject's columns is, or -1."""
+    return delayed(_positions)(*voxel_blocks(subjects, index, own))
+
+
+def voxel_blocks(subjects: Subjects, index: int, own: FittedSubject) -> tuple[str, list[list[Block]]]:
+    """The arguments of `match_voxels`, for a task."""
+    vectors = [
+        subjects.voxel_id[index],
+        subjects.has_voxel[index],
+        own.stream("voxel_id"),
+        own.stream("has_voxel"),
+    ]
+    return subjects.ids[index], [vector.blocks() for vector in vectors]
+
+
+def match_voxels(subject: str, blocks: list[list[Block]]) -> tuple[np.ndarray, float]:
+    """Where in the model each column's voxel is, or -1; and the share of the model's voxels that are here."""
+    ids, present, fitted_ids, fitted = map(join, blocks)
+    positions = np.full(ids.size, -1, np.int32)
+    if np.array_equal(ids, fitted_ids):
+        here = there = np.flatnonzero(present & fitted)
+    else:
+        own, theirs = ids[present], fitted_ids[fitted]
+        if np.unique(own).size < own.size or np.unique(theirs).size < theirs.size:
+            raise InputError(
+                f"A voxel of subject {subject!r} stands twice, so voxels cannot be matched by id."
+            )
+        _, here, there = np.intersect1d(own, theirs, assume_unique=True, return_indices=True)
+        here, there = np.flatnonzero(present)[here], np.flatnonzero(fitted)[there]
+    positions[here] = there
+    return positions, here.size / fitted.sum()
+
+
+def _positions(subject: str, blocks: list[list[Block]]) -> np.ndarray:
+    return match_voxels(subject, blocks)[0]
+
+
+def _coverage(subject: str, blocks: list[list[Block]]) -> float:
+    return match_voxels(subject, blocks)[1]

@@ -1,0 +1,187 @@
+"""Applying the maps of searchlights, lazily. Each takes its voxels to components and on to voxels, and those add up."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask import delayed
+from dask.delayed import Delayed
+from scipy.sparse import csr_array
+
+from dhyper.core.arrays import like, to_host
+from dhyper.core.blocks import along_first, fetch, read_entries
+from dhyper.core.matching import FittedSubject
+from dhyper.core.regions import Batch, Regions, stacks
+from dhyper.core.series import read_series
+from dhyper.core.subjects import BlockReader, Subjects
+from dhyper.core.tasks import lazy_array, share
+from dhyper.store.study import block_width
+
+_STACK_CELLS = 2**20
+_BATCH_ENTRIES = 2**22  # of one subject's maps
+Read = Callable[[], np.ndarray]
+
+
+class SearchlightMaps:
+    """A model's searchlights, in batches for data of so many time points."""
+
+    def __init__(self, state: xr.Dataset, regions: Regions, n_times: int) -> None:
+        self._state, self._regions, self._n_times = state, regions, n_times
+        fitted = np.flatnonzero(state["n_components"].values)
+        most_members = _BATCH_ENTRIES / state["to_voxels"].shape[1]
+        self._batches = regions.batches(fitted, 2 * block_width(n_times, 2**30), most_members)
+        self._shared = [share(batch) for batch in self._batches]
+        source = along_first(state["to_voxels"].data)
+        self._to_voxels = [read_entries(source, batch.slots) for batch in self._batches]
+
+    def apply(
+        self,
+        subjects: Subjects,
+        fitted: list[FittedSubject],
+        into: Iterable[np.ndarray],
+        n_columns: int,
+        *,
+        inverse: bool,
+    ) -> da.Array:
+        """The lazy (subject, time, voxel) array. `into` has each subject's column of every voxel there, or -1."""
+        by_subject, sources = [], self._regions.columns(subjects.coords)
+        for index, (own, columns, outputs) in enumerate(zip(fitted, sources, into, strict=True)):
+            offset = "inverse_offset" if inverse and "inverse_offset" in own.part.arrays else "offset"
+            shared, parts = share(columns), []
+            for batch, task_batch, to_voxels in zip(
+                self._batches, self._shared, self._to_voxels, strict=True
+            ):
+                arrays = {
+                    "maps": own.entries("patterns" if inverse else "maps", "member", batch.slots),
+                    "mean": own.entries("mean", "member", batch.slots),
+                    "offset": own.entries(offset, "searchlight", batch.numbers),
+                    "to_voxels": to_voxels,
+                }
+                reader = subjects.reader(index, columns[batch.voxels])
+                parts.append(delayed(_map_batch)(task_batch, reader, shared, arrays, inverse))
+            by_subject.append(self._added(parts, outputs, n_columns, subjects.has_time[index]))
+        return self._array("bold" if inverse else "shared", by_subject, n_columns)
+
+    def template(self) -> da.Array:
+        """The lazy (time, voxel) mean of the searchlights' templates, each in its own voxels."""
+        source, n = along_first(self._state["template"].data), self._regions.membership.shape[1]
+        parts = [
+            delayed(_template_batch)(task_batch, read_entries(source, batch.numbers), to_voxels)
+            for batch, task_batch, to_voxels in zip(self._batches, self._shared, self._to_voxels, strict=True)
+        ]
+        covered = np.bincount(self._regions.membership.indices, self._regions.membership.data, n) > 0
+        added = self._added(parts, np.where(covered, np.arange(n), -1), n, np.ones(self._n_times, bool))
+        return self._array("template", [added], n)[0]
+
+    def sparse(self, own: FittedSubject, n_cells: int) -> csr_array:
+        """The weighted sum of one subject's maps, indexed by `voxel_id`."""
+        total, ids = csr_array((n_cells, n_cells), dtype=np.float32), np.asarray(self._regions.voxel_id)
+        for batch in self._batches:
+            stretch = slice(batch.slots.min(), batch.slots.max() + 1)
+            arrays = own.part.arrays["maps"].data[own.position], self._state["to_voxels"].data
+            maps, to_voxels = (fetch(array[stretch])[batch.slots - stretch.start] for array in arrays)
+            voxels, entries = ids[batch.voxels][batch.members], []
+            for _, members in stacks(
+                batch.sizes, np.arange(batch.ids.size), _STACK_CELLS / batch.sizes.max()
+            ):
+                values = _padded(maps, members) @ _padded(to_voxels * batch.weights[:, None], members).mT
+                light, row, column = np.nonzero(values)
+                entries.append(
+                    (values[light, row, column], voxels[members[light, row]], voxels[members[light, column]])
+                )
+            values, rows, columns = map(np.concatenate, zip(*entries, strict=True))
+            total += csr_array((values, (rows, columns)), shape=total.shape)
+        return total
+
+    def _edges(self, n_columns: int) -> list[int]:
+        return [*range(0, n_columns, block_width(self._n_times, n_columns)), n_columns]
+
+    def _added(
+        self, parts: list[Delayed], columns: np.ndarray, n_columns: int, rows: np.ndarray
+    ) -> list[Delayed]:
+        """One subject's blocks, each from the batches that reach into it."""
+        edges, shared = self._edges(n_columns), share(columns)
+        reached = [np.searchsorted(edges, columns[batch.voxels], "right") - 1 for batch in self._batches]
+        blocks = []
+        for number, ends in enumerate(pairwise(edges)):
+            needed = [n for n, own in enumerate(reached) if rows.any() and (own == number).any()]
+            blocks.append(
+                delayed(_add_up)(
+                    [self._shared[n] for n in needed], [parts[n] for n in needed], shared, rows, *ends
+                )
+            )
+        return blocks
+
+    def _array(self, name: str, by_subject: list[list[Delayed]], n_columns: int) -> da.Array:
+        blocks = np.empty((len(by_subject), 1, len(by_subject[0])), object)
+        for index, _, number in np.ndindex(blocks.shape):
+            blocks[index, 0, number] = by_subject[index][number]
+        chunks = ((1,) * len(blocks), (self._n_times,), tuple(np.diff(self._edges(n_columns)).tolist()))
+        return lazy_array(name, blocks, chunks, np.float32)
+
+
+def _padded(values: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """(member, component) values as (region, member, component), with zeros for the padding."""
+    return values[members] * (members >= 0)[..., None]
+
+
+def _map_batch(
+    batch: Batch, reader: BlockReader, columns: np.ndarray, arrays: Mapping[str, Read], inverse: bool
+) -> np.ndarray:
+    """What a batch adds to each of its voxels, as (voxel, time). An absent voxel counts as its mean."""
+    [series] = read_series(reader, [columns[batch.voxels]])
+    maps, mean, offset, to_voxels = (arrays[name]() for name in ("maps", "mean", "offset", "to_voxels"))
+    width = min(maps.shape[1], to_voxels.shape[1])
+    first, second = (to_voxels, maps) if inverse else (maps, to_voxels)
+    first, second, offset = first[:, :width], second[:, :width] * batch.weights[:, None], offset[:, :width]
+    # The series are centred on their own means, which keeps a large baseline out of the float32 products.
+    shift = (series.mean[batch.members] - (0 if inverse else mean)) * series.present[batch.members]
+    total = np.zeros((batch.voxels.size, reader.rows.size), np.float32)
+    for regions, members in stacks(batch.sizes, np.arange(batch.ids.size), _STACK_CELLS / reader.rows.size):
+        into, out_of = _padded(first, members), _padded(second, members)
+        constant = shift[members][:, None, :] @ into + offset[regions, None, :] * (-1 if inverse else 1)
+        mapped = out_of @ constant.mT
+        if series.values is not None:
+            x = series.of(np.where(members >= 0, batch.members[members], -1))
+            mapped = to_host(like(out_of, x) @ (like(into, x).mT @ x.mT) + like(mapped, x))
+        _add_members(total, batch, members, mapped)
+    if inverse:
+        total += np.bincount(batch.members, mean * batch.weights, len(total))[:, None]
+    return total
+
+
+def _template_batch(batch: Batch, template: Read, to_voxels: Read) -> np.ndarray:
+    templates, back = template(), to_voxels() * batch.weights[:, None]
+    width, total = (
+        min(templates.shape[2], back.shape[1]),
+        np.zeros((batch.voxels.size, templates.shape[1]), np.float32),
+    )
+    for regions, members in stacks(batch.sizes, np.arange(batch.ids.size), _STACK_CELLS / templates.shape[1]):
+        _add_members(
+            total, batch, members, _padded(back[:, :width], members) @ templates[regions, :, :width].mT
+        )
+    return total
+
+
+def _add_members(total: np.ndarray, batch: Batch, members: np.ndarray, series: np.ndarray) -> None:
+    for own, values in zip(members, series, strict=True):
+        total[batch.members[own[own >= 0]]] += values[: np.count_nonzero(own >= 0)]
+
+
+def _add_up(
+    batches: Sequence[Batch],
+    parts: list[np.ndarray],
+    columns: np.ndarray,
+    rows: np.ndarray,
+    start: int,
+    stop: int,
+) -> np.ndarray:
+    total = np.full((stop - start, rows.size), np.nan, np.float32)
+    total[columns[(columns >= start) & (columns < stop)] - start] = 0
+    for batch, part in zip(batches, parts, strict=True):
+        own = columns[batch.voxels]
+        inside = (own >= start) & (own < stop)
+        total[own[inside] - start] += part[inside]
+    return np.where(rows[:, None], total.T, np.float32("nan"))[None]
