@@ -13,6 +13,7 @@ from .align.piecewise import PiecewiseAlignment as PiecewiseAlignment
 from .align.regularized import RegularizedHyperalignment as RegularizedHyperalignment
 from .align.searchlight import SearchlightAlignment as SearchlightAlignment
 from .core.device import to_device as to_device
+from .core.plan import plan as plan
 from .core.registry import load_model as load_model
 from .deep.adcorre import AdCorreLoss as AdCorreLoss
 from .deep.hyperalignment import DeepHyperalignment as DeepHyperalignment
@@ -38,7 +39,6 @@ from .io.means import region_means as region_means
 from .io.projection import project as project
 from .io.simulate import simulate as simulate
 from .metrics.comparison import compare as compare
-from .planning.plan import plan as plan
 from .store.select import censor as censor
 from .store.select import select as select
 from .store.study import open_shared as open_shared

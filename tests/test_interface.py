@@ -10,8 +10,8 @@ import pytest
 
 import dhyper
 from dhyper.cli.main import main
+from dhyper.core.plan import Plan
 from dhyper.core.registry import methods
-from dhyper.planning.plan import Plan
 
 TEXT = re.sub(r"#.*", "", Path(__file__).with_name("public_interface.txt").read_text())
 ENTRIES = [

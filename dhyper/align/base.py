@@ -23,6 +23,7 @@ from dhyper.core.estimator import StoredEstimator
 from dhyper.core.lags import check_lags
 from dhyper.core.memory import client_budget
 from dhyper.core.method import Needs
+from dhyper.core.plan import Cost, Reading, alignment_cost
 from dhyper.core.regions import Regions
 from dhyper.core.registry import Registered, estimator_class
 from dhyper.core.schedule import Schedule, check_components, schedule
@@ -32,6 +33,7 @@ from dhyper.errors import InputError, TooLargeError, listing, warn
 from dhyper.guard.marks import Marks, mark_rows, seen_rows
 from dhyper.guard.mismatch import check_column_order
 from dhyper.guard.outputs import noting_marks
+from dhyper.guard.sample import sampled_blocks
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
 from dhyper.store.new_store import NewStore, check_space, check_target
@@ -51,6 +53,11 @@ class Source:
     regions: Regions
     arrays: Mapping[str, Any] = field(default_factory=dict)  # for the model, as for xarray.Dataset
     live: Mapping[str, Any] = field(default_factory=dict)  # code, by subject
+    # For `plan`, where the subjects are not the voxels themselves:
+    passes: int = 0  # over the fMRI, before the driver starts
+    kept: bool = False  # whether the result stays in memory, so that the driver reads no fMRI
+    task_bytes: int = 0  # of making one block
+    held_bytes: int = 0  # on all workers together
 
 
 @dataclass(frozen=True)
@@ -133,7 +140,7 @@ class Aligner(Registered, StoredEstimator):
                 new_store = stack.enter_context(
                     NewStore(store, "model", overwrite=overwrite, resume_key=_key(job))
                 )
-            check_model_size(job.schedule, new_store, "Pass store= to fit, or fewer components.")
+            check_model_size(job.schedule, new_store)
             seen = seen_rows(
                 job.subjects
             )  # it refuses one person under two ids, so it comes before the long work
@@ -190,8 +197,11 @@ class Aligner(Registered, StoredEstimator):
     def _as_subjects(self, X: Data, y: Labels = None, method: "BaseAligner | None" = None) -> Subjects:
         return as_subjects(X, y, ragged=not (method or self._unfitted_method()).timed)
 
-    def _prepare(self, subjects: Subjects) -> Prepared:
-        """Refuse what the parameters and the coordinates rule out, and cut up the work."""
+    def _prepare(self, subjects: Subjects, *, reading: bool = True) -> Prepared:
+        """Refuse what the parameters and the coordinates rule out, and cut up the work.
+
+        Without `reading`, the source has only the right shape, and cannot be fitted.
+        """
         method = clone(self._unfitted_method())
         if len(subjects.ids) < 2:
             raise InputError(
@@ -199,11 +209,21 @@ class Aligner(Registered, StoredEstimator):
             )
         subjects = method._rows_to_fit(subjects)
         needs, regions = method.check(subjects), self._regions(subjects, None)
-        source = method._source(subjects, regions, None)
+        source = (
+            method._source(subjects, regions, None) if reading else method._unread_source(subjects, regions)
+        )
         if regions.dim is None:
             check_components(source.subjects, needs)
         return Prepared(
             method, needs, subjects, regions, source, schedule(method, needs, source.subjects, source.regions)
+        )
+
+    def _cost(self, X: Data, y: Labels, new_store: NewStore | None) -> Cost:
+        """What `fit` will take, for `plan`."""
+        job = self._prepare(self._as_subjects(X, y), reading=False)
+        check_model_size(job.schedule, new_store)
+        return alignment_cost(
+            job, Reading(X, job.subjects), sampled_blocks(job.subjects), stored=bool(new_store)
         )
 
     def _with_regions(self, state: xr.Dataset, job: Prepared) -> xr.Dataset:
@@ -338,7 +358,9 @@ def _key(job: Prepared) -> str:
     return tokenize(subjects.token(), named, subjects.classes, members.indptr, members.indices, __version__)
 
 
-def check_model_size(work: Schedule, new_store: NewStore | None, advice: str) -> None:
+def check_model_size(
+    work: Schedule, new_store: NewStore | None, advice: str = "Pass store= to fit, or fewer components."
+) -> None:
     """Refuse a model that would not fit where it is to be kept. A store first holds small regions as checkpoints."""
     if new_store:
         check_space(

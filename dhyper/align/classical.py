@@ -50,7 +50,7 @@ class ClassicalHyperalignment(BaseAligner, method="classical"):
         k = None if self.n_components == "auto" else int(self.n_components)
         check_count("rank", self.rank, None, least=k or 1)
         rank = self._rank(subjects.has_time)
-        return Needs(k, k or min(MOST_COMPONENTS, rank), rank, tunes=k is None)
+        return Needs(k, k or min(MOST_COMPONENTS, rank), rank, tunes=k is None, rounds=templates.USUAL_STEPS)
 
     def check_memory(self, rows: np.ndarray, n_voxels: np.ndarray, needs: Needs) -> None:
         templates.check_merge(

@@ -117,6 +117,10 @@ class BaseAligner(Aligner, Method):
     def _source(self, subjects: Subjects, regions: Regions, model: Model | None) -> Source:
         return Source(subjects, regions)
 
+    def _unread_source(self, subjects: Subjects, regions: Regions) -> Source:
+        """For `plan`: a source of the same shape, made without reading any fMRI."""
+        return self._source(subjects, regions, None)
+
     def _map_rows(self, model: Model, subjects: Subjects, min_coverage: float) -> tuple[da.Array, np.ndarray]:
         """The subjects' lazy (subject, time, component) rows under a model of this method, and their coverage."""
         return to_components(self, model.state, model.parts, subjects, min_coverage)

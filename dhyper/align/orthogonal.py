@@ -102,7 +102,7 @@ class ProcrustesHyperalignment(BaseAligner, method="procrustes"):
     def check(self, subjects: Subjects) -> Needs:
         check_count("n_components", self.n_components, None)
         check_count("n_iter", self.n_iter)
-        return Needs(self.n_components, subjects.has_time.shape[1], exact=True)
+        return Needs(self.n_components, subjects.has_time.shape[1], exact=True, rounds=self.n_iter)
 
     def check_memory(self, rows: np.ndarray, n_voxels: np.ndarray, needs: Needs) -> None:
         n_times = rows.shape[1]
@@ -156,7 +156,7 @@ class SharedResponseModel(BaseAligner, method="srm"):
     def check(self, subjects: Subjects) -> Needs:
         check_choice("probabilistic", self.probabilistic, True, False)
         check_count("n_iter", self.n_iter)
-        return super().check(subjects)
+        return super().check(subjects)._replace(rounds=self.n_iter)
 
     def check_memory(self, rows: np.ndarray, n_voxels: np.ndarray, needs: Needs) -> None:
         k, n_times = needs.most_components, rows.shape[1]

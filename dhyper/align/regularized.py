@@ -87,6 +87,7 @@ class RegularizedHyperalignment(BaseAligner, method="regularized"):
             randomized=self.solver == "randomized",
             in_groups=self.solver != "exact",
             tunes=k is None or len(candidates(self.ridge, self.epsilon)) > 1,
+            rounds=templates.USUAL_STEPS * (self.constraint == "subject"),
         )
 
     def check_memory(self, rows: np.ndarray, n_voxels: np.ndarray, needs: Needs) -> None:

@@ -30,6 +30,8 @@ class Needs(NamedTuple):
     linear: bool = True  # False if a subject's summary becomes time by time, however few its voxels
     in_groups: bool = True  # whether many subjects may be solved in groups, which are then merged
     tunes: bool = False  # whether `choose` is costly, so that neighbouring searchlights share a choice
+    rounds: int = 0  # about how often `solve` refines the template, for `plan`
+    library_bytes: int = 0  # of what its tasks import beyond NumPy, SciPy and scikit-learn, for `plan`
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from dhyper.core.summary import Penalty, Summary, side_by_side
 
 _STEPS_PER_GRAPH = 10
 TOLERANCE, _MOST_STEPS = 1e-6, 1000
+USUAL_STEPS = 30  # of `refine_whitened`
 _PRECISION = 1e-12
 
 

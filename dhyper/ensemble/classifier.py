@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple, Self
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -16,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dhyper.core.arrays import Array, to_host
+from dhyper.core.plan import METADATA_BYTES, Cost, Step
 from dhyper.core.tasks import compute, tree
 from dhyper.ensemble.consensus import add_up, shares, whole_votes
 from dhyper.ensemble.held_out import Fold, clean_rows, earlier_marks, make_folds, own_marks, seen_samples
@@ -25,6 +27,7 @@ from dhyper.ensemble.regions import (
     columns_by_region,
     for_each_region,
     labelled_weights,
+    planned_step,
 )
 from dhyper.ensemble.samples import Samples, Seed, TableEstimator, TableLike
 from dhyper.errors import InputError, StoreError, check_choice, check_count, listing, warn
@@ -124,6 +127,25 @@ class MultiRegionClassifier(ClassifierMixin, TableEstimator):
         self.estimators_ = dict(zip(regions.ids, fitted, strict=True))
         self._given = None if self.estimator is None else estimator
         return self._keep(state, seed, len(mean), geometry=str(samples.coords.get("geometry", "")))
+
+    def _cost(self, X: TableLike, y: ArrayLike | None, region: ArrayLike | None) -> Cost:
+        """What `fit` will take, for `plan`."""
+        check_count("cv", self.cv, least=2)
+        values, labels = (samples := Samples.of(X)).values, labelled(samples, y)[1]
+        jobs = FeatureRegions.of(samples, region).seeded_jobs(self._seed())
+        n, n_features, n_classes = len(labels), values.shape[1], len(np.unique(labels))
+        # Each fit takes some fifty steps, of two products that are too thin to be fast.
+        flops = (self.cv + 1) * sum(50 * 20.0 * n * len(job.columns) * n_classes + 10**9 for job in jobs)
+        steps = [planned_step("Fitting regions", values, n, jobs, flops)]
+        if isinstance(
+            values, da.Array
+        ):  # its first features are fingerprinted, and checked unless they are marked
+            first = values.nbytes * values.chunks[1][0] // n_features
+            read = first * (1 if "fitted" in samples.coords else 2)
+            steps.append(Step("Checking for leaks", 2 * first // values.numblocks[0], 1, bytes_read=read))
+        size = METADATA_BYTES + 220 * n + 8 * n_features * (n_classes + 6) + 2**12 * len(jobs)
+        notes = ("The time, the memory and the model's size are those of a linear classifier.",)
+        return Cost(steps, size, () if self.estimator is None else notes)
 
     def predict(self, X: TableLike) -> np.ndarray:
         """Each sample's class. Voxels and components are matched by id; an absent one counts as its mean."""

@@ -21,9 +21,10 @@ from sklearn.base import ClusterMixin
 
 from dhyper.core.arrays import Array, Place, cast, double, like, namespace, single, to_host
 from dhyper.core.linalg import centred, checked
-from dhyper.core.memory import check_task_memory, client_budget
+from dhyper.core.memory import check_task_memory, client_budget, task_needs
+from dhyper.core.plan import METADATA_BYTES, Cost, Step
 from dhyper.core.tasks import compute, share, tree
-from dhyper.ensemble.regions import FeatureRegions, for_each_region, labelled_weights
+from dhyper.ensemble.regions import FeatureRegions, for_each_region, labelled_weights, planned_step
 from dhyper.ensemble.samples import Samples, Seed, TableEstimator, TableLike
 from dhyper.ensemble.spectral import (
     GraphOptions,
@@ -160,6 +161,22 @@ class MultiRegionEnsemble(Consensus):
             weight=("region", weights),
         )
         return self._keep(state, seed, n_features)
+
+    def _cost(self, X: TableLike, y: object, region: ArrayLike | None) -> Cost:
+        """What `fit` will take, for `plan`."""
+        self._graph_options()
+        values, n = (samples := Samples.of(X)).values, samples.values.shape[0]
+        check_clusters(self.n_clusters, n)
+        with task_needs() as needed:
+            check_samples(n, in_tasks=True)
+        jobs = FeatureRegions.of(samples, region).seeded_jobs(self._seed())
+        # Each graph takes the distances between samples, a search for neighbours, and a clustering.
+        flops = sum(n**2 * (2.0 * len(job.columns) + 2000) + 10**9 for job in jobs)
+        steps = [
+            planned_step("Clustering regions", values, n, jobs, flops * (1 + (self.weighting in _NULLS))),
+            Step("Accumulating evidence", needed[0], 1, flops=n**2 * (len(jobs) * self.n_clusters + 2000.0)),
+        ]
+        return Cost(steps, METADATA_BYTES + 4 * (len(jobs) + 1) * (n + 16))
 
     def _unpack(self, state: xr.Dataset) -> None:
         self.labels_ = state["labels"].values

@@ -1,8 +1,10 @@
 """The regions of a table's features, and running a function on each region in tasks."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -13,8 +15,9 @@ from xxhash import xxh32_intdigest
 
 from dhyper.core.arrays import Array, namespace, to_host
 from dhyper.core.memory import check_task_memory
+from dhyper.core.plan import Step
 from dhyper.core.tasks import share
-from dhyper.ensemble.samples import RowChunk, Samples, read_columns, row_chunks
+from dhyper.ensemble.samples import RowChunk, Samples, block_reads, is_kept, read_columns, row_chunks
 from dhyper.errors import InputError, listing, warn
 
 _BATCH_CELLS = 2**22
@@ -109,6 +112,17 @@ def batch_regions(jobs: list[RegionJob], n_samples: int) -> tuple[list[list[Regi
     widest = f"A region of {n_samples:,} samples by {max(len(job.columns) for job in jobs):,} features"
     check_task_memory(_BYTES_PER_CELL * n_samples * max(map(len, columns)), widest, "Use smaller regions. ")
     return batches, columns
+
+
+def planned_step(name: str, values: Array, n_samples: int, jobs: list[RegionJob], flops: float) -> Step:
+    """What `for_each_region` will take, for `plan`."""
+    batches, columns = batch_regions(jobs, n_samples)
+    task, read, held = _BYTES_PER_CELL * n_samples * max(map(len, columns)), values.nbytes, values.nbytes
+    if isinstance(values, da.Array):
+        task += 2 * values.dtype.itemsize * math.prod(values.chunksize)
+        if not is_kept(values, columns):
+            read, held = read * (block_reads(values, columns) @ values.chunks[1]) / values.shape[1], 0
+    return Step(name, task, len(batches), held, 1, read, flops)
 
 
 def _run_batch(

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from numbers import Real
 from typing import Literal, Self, get_args
 
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -14,10 +15,13 @@ from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields
 from dhyper.core.arrays import Array
 from dhyper.core.estimator import PerSubjectEstimator
 from dhyper.core.matching import find_subjects
+from dhyper.core.memory import task_needs
+from dhyper.core.plan import Cost, Reading, Step, bookkeeping_bytes
 from dhyper.core.subjects import Subjects, as_subjects
 from dhyper.errors import InputError, check_choice, listing, warn
 from dhyper.guard.identity import scans_of
 from dhyper.guard.marks import scan_fingerprints
+from dhyper.guard.sample import sampled_blocks
 from dhyper.store.labels import label_text
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
@@ -123,6 +127,24 @@ class GLM(PerSubjectEstimator):
             model = Model(settings, state, [part.assign(results)])
             self._model = read_model(write_model(new_store, model)) if new_store else model
         return self
+
+    def _cost(self, X: Data, design: DesignLike | None, new_store: NewStore | None) -> Cost:
+        """What `fit` will take, for `plan`."""
+        options, subjects = self._design_options(), without_near_rows(as_subjects(X))
+        with dask.config.set(scheduler="synchronous"):  # the workers may not exist
+            part = self._designs(X, subjects, design, options)[2]
+        with task_needs() as needed:
+            size = size_fit(subjects, part, new_store, pooled=self.per == "study", noise=self.noise_model)
+        reading, n_tasks = Reading(X, subjects), len(subjects.ids) * len(size.spans)
+        results = 4 * sum(size.rows.values()) * size.spans[0].stop * n_tasks
+        cells = float(subjects.has_time.sum(axis=1) @ subjects.n_voxels)
+        flops = (
+            cells * (1 if self.noise_model == "ols" else 4) * (600 + 8 * part["design_regressor"].shape[2])
+        )
+        held = part.nbytes + (0 if new_store else results)
+        step = Step("Fitting the GLM", needed[0], n_tasks, held, 1, reading.one_pass(), flops)
+        steps = [step, reading.guard_step(sampled_blocks(subjects))]
+        return Cost(steps, results + part.nbytes + bookkeeping_bytes(subjects))
 
     def _design_options(self) -> DesignOptions:
         check_choice("noise_model", self.noise_model, *get_args(Noise))

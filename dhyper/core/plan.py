@@ -1,0 +1,436 @@
+"""What a fit will take, before it runs.
+
+An estimator's `_cost` checks and cuts up the work as its `fit` does, and lists the steps. For all aligners those
+are read from the driver's schedule, by `alignment_cost`.
+"""
+
+import inspect
+import math
+import timeit
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import dask.array as da
+import dask.core
+import dask.local
+import numpy as np
+import pandas as pd
+import xarray as xr
+from dask.utils import format_bytes, format_time, parse_bytes
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from threadpoolctl import threadpool_limits
+
+from dhyper.core.blocks import fetch_rows
+from dhyper.core.decompose import SPAN_VOXELS, factor_bytes, square_bytes
+from dhyper.core.holdout import MOST_SUBJECTS
+from dhyper.core.memory import INTERPRETER_BYTES, PAUSE, Workers, active_workers, assuming, task_needs
+from dhyper.core.method import Needs
+from dhyper.core.regions import Regions
+from dhyper.core.results import GATHER_BYTES
+from dhyper.core.scratch import IN_MEMORY_BYTES
+from dhyper.core.subjects import Subjects
+from dhyper.core.tasks import FAN_IN
+from dhyper.core.tuning import RIDGES
+from dhyper.errors import InputError, check_count
+from dhyper.store.location import StoreLike
+from dhyper.store.new_store import NewStore
+from dhyper.store.schema import FIELDS
+
+if TYPE_CHECKING:
+    from dhyper.align.base import Prepared
+
+IDLE_BYTES = INTERPRETER_BYTES + 100 * 2**20  # a worker, once a task has imported SciPy and scikit-learn
+METADATA_BYTES = 2**16  # of a model's store: a few dozen arrays, and its settings
+_COPIES_PER_READ = 12  # a byte that is read is decoded, checked, selected and centred
+
+
+class Step(NamedTuple):
+    """One stage of a fit. No two run at once."""
+
+    name: str
+    task_bytes: float
+    n_tasks: int
+    held_bytes: float = 0  # results that wait for other tasks, on all workers together. They can spill
+    passes: int = 0
+    bytes_read: float = 0
+    flops: float = 0
+    copied_bytes: float = 0  # beyond what reading copies
+
+
+class Cost(NamedTuple):
+    """What an estimator's `_cost` gives."""
+
+    steps: list[Step]
+    model_bytes: float
+    notes: tuple[str, ...] = ()
+    library_bytes: int = 0  # of what its tasks import, beyond IDLE_BYTES
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan:
+    """What a fit will take. Sizes are in bytes."""
+
+    method: str
+    passes: int
+    bytes_read: int
+    peak_memory: int
+    model_bytes: int
+    seconds: float
+    steps: pd.DataFrame
+    notes: tuple[str, ...]
+    _workers: Workers
+
+    def __repr__(self) -> str:
+        number, threads, limit, _ = self._workers
+        where = f"{number:,} worker{'s' * (number > 1)}" if number else "this process"
+        each, peak = " each" * (number > 1), format_bytes(self.peak_memory) + " per worker" * bool(number)
+        facts = {
+            "Method": self.method,
+            "Runs on": f"{where}, with {threads} thread{'s' * (threads > 1)} and {format_bytes(limit)}{each}",
+            "Passes": self.passes,
+            "Read": format_bytes(self.bytes_read),
+            "Time": f"roughly {format_time(self.seconds)}, most of it {_at_most(self.steps['seconds'])}",
+            "Peak memory": f"{peak}, {_at_most(self.steps['peak_memory'])}",
+            "Model": f"at most {format_bytes(self.model_bytes)}",
+            "Note": " ".join(self.notes),
+        }
+        return "\n".join(f"{name:11}  {text}" for name, text in facts.items() if text != "")
+
+
+def _at_most(by_step: pd.Series) -> str:
+    name = str(by_step.idxmax())
+    return f"while {name[0].lower()}{name[1:]}"
+
+
+def plan(
+    estimator: BaseEstimator,
+    study: Any,
+    y: Any = None,
+    *,
+    store: StoreLike | bool | None = None,
+    region: ArrayLike | None = None,
+    memory_limit: int | str | None = None,
+    threads_per_worker: int | None = None,
+    n_workers: int | None = None,
+) -> Plan:
+    """What `estimator.fit(study, y, store=store)` will take, without reading the fMRI or giving workers a task.
+
+    A fit that would be refused as too large is refused here, in the same words.
+
+    Parameters
+    ----------
+    estimator : an aligner, a GLM, a MultiRegionEnsemble or a MultiRegionClassifier
+    study, y, region
+        As for its `fit`; for a GLM, `y` is the design. A lazy `simulate` can stand in for data yet to come.
+    store : path, URL or True, optional
+        Where the model will go. Nothing is written; its disk must have room. True is a store that has.
+    memory_limit, threads_per_worker, n_workers
+        Plan for such workers, by default one with one thread, and not for the active scheduler.
+
+    Returns
+    -------
+    A plan with `passes`, `bytes_read`, `peak_memory` (per worker), `model_bytes`, `seconds`, `steps` and `notes`.
+    The time is that of cores like this machine's, and is good to a factor of two or three.
+    """
+    workers = _named_workers(memory_limit, threads_per_worker, n_workers) or active_workers()
+    # A new store that is not entered writes nothing, and only local disks are checked for room.
+    target = "memory://dhyper-plan" if store is True else store
+    new_store = None if target is None or target is False else NewStore(target, "model", overwrite=True)
+    with assuming(workers):
+        cost = _cost(estimator, study, y, region, new_store)
+
+    idle = IDLE_BYTES + cost.library_bytes + (0 if workers.number or new_store else cost.model_bytes)
+    steps = pd.DataFrame({step.name: _row(step, workers, idle) for step in cost.steps}).T
+    steps = steps.astype(dict.fromkeys(steps.columns.drop("seconds"), int))
+    peak, when, notes = int(steps["peak_memory"].max()), _at_most(steps["peak_memory"]), cost.notes
+    if workers.number and peak > workers.memory_limit:
+        notes += (f"Workers may run out of memory {when}. Give them more, or fewer threads.",)
+    elif peak > PAUSE * workers.memory_limit:
+        tight = "Workers may pause, and spill to disk." if workers.number else "Threads cannot spill to disk."
+        notes += (f"Memory is tight {when}. {tight}",)
+    passes, bytes_read = (int(steps[name].sum()) for name in ("passes", "bytes_read"))
+    method, seconds = " ".join(repr(estimator).split()), float(steps["seconds"].sum())
+    return Plan(method, passes, bytes_read, peak, int(cost.model_bytes), seconds, steps, notes, workers)
+
+
+def _named_workers(memory_limit: int | str | None, threads: int | None, number: int | None) -> Workers | None:
+    check_count("threads_per_worker", threads, None)
+    check_count("n_workers", number, None)
+    if memory_limit is None:
+        if threads or number:
+            raise InputError("To plan for other workers, give their memory_limit too, such as '4GB'.")
+        return None
+    try:
+        limit = 0 if isinstance(memory_limit, bool) else parse_bytes(memory_limit)
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        limit = 0
+    if limit <= INTERPRETER_BYTES:
+        raise InputError(
+            f"memory_limit must be a size such as '4GB', above the {format_bytes(INTERPRETER_BYTES)} that an "
+            f"idle worker takes, not {memory_limit!r}."
+        )
+    return Workers(int(number or 1), int(threads or 1), limit, remote=True)
+
+
+def _cost(estimator: BaseEstimator, X: Any, y: Any, region: ArrayLike | None, store: NewStore | None) -> Cost:
+    if isinstance(estimator, type) or not hasattr(estimator, "_cost"):
+        raise InputError(
+            "plan takes an aligner, a GLM, a MultiRegionEnsemble or a MultiRegionClassifier, such as "
+            f"RegularizedHyperalignment(), not {estimator!r}."
+        )
+    if "region" in inspect.signature(estimator.fit).parameters:  # it is fitted on a table
+        if store:
+            raise InputError(f"A {type(estimator).__name__} is fitted in memory, and takes no store.")
+        return estimator._cost(X, y, region)
+    if region is not None:
+        raise InputError(f"A {type(estimator).__name__} takes no region. It uses the study's own.")
+    names = set(X.variables) if isinstance(X, xr.Dataset) else {"bold", *getattr(X, "coords", ())}
+    if any(field.required and name not in names for name, field in FIELDS.items()):
+        raise InputError(
+            "plan takes a study, since other arrays must be read to find their absent rows and voxels. Make one "
+            "with from_arrays, or plan for their shape with a lazy simulate(n_subjects=..., ...)."
+        )
+    return estimator._cost(X, y, store)
+
+
+def _row(step: Step, workers: Workers, idle: float) -> dict[str, float]:
+    """A step on these workers."""
+    number = max(workers.number, 1)
+    running = idle + min(workers.threads, step.n_tasks) * step.task_bytes
+    peak = running + step.held_bytes / number
+    if workers.number:  # what would overfill a worker is spilled
+        peak = max(running, min(peak, workers.memory_limit))
+    per_flop, per_byte, per_task = _timings()
+    work = per_flop * step.flops + per_byte * (_COPIES_PER_READ * step.bytes_read + step.copied_bytes)
+    return {
+        "passes": step.passes,
+        "bytes_read": round(step.bytes_read),
+        "task_memory": step.task_bytes,
+        "peak_memory": peak,
+        "seconds": work / min(number * workers.threads, step.n_tasks) + per_task * step.n_tasks,
+    }
+
+
+@cache
+def _timings() -> tuple[float, float, float]:
+    """One thread's seconds for a floating-point operation, for copying a byte, and for starting a task."""
+    square, long = np.ones((2, 256, 256)), np.ones((2, 2**20))
+    graph = dict.fromkeys(map(str, range(50)), (int,))
+    trials = (
+        (lambda: square[0] @ square[1], 2 * 256**3),
+        (lambda: np.negative(long[0], out=long[1]), long[0].nbytes),
+        # One of dhyper's tasks, with its arguments and its read of a store, takes as long as a hundred empty ones.
+        (lambda: dask.local.get_sync(graph, list(graph)), len(graph) / 100),
+    )
+    with threadpool_limits(1, "blas"):
+        flop, byte, task = (min(timeit.repeat(run, number=1, repeat=8)) / size for run, size in trials)
+    return flop, byte, task
+
+
+def eigen_flops(n: Any) -> Any:
+    """The products that take as long as an n by n eigendecomposition. A small one is far from a core's top speed."""
+    return 6.0 * n**3 + 4000.0 * n**2
+
+
+class Reading:
+    """What it costs to read a study's blocks."""
+
+    def __init__(self, study: xr.Dataset | xr.DataArray, subjects: Subjects) -> None:
+        self._subjects, bold = subjects, study["bold"] if isinstance(study, xr.Dataset) else study
+        self._per_column = _stored_bytes(bold) / sum(source.n_voxels for source in subjects.data)
+        # A block as it is read, selected and centred.
+        self.task_bytes = 12 * subjects.has_time.shape[1] * int(np.diff(subjects.data[0].edges).max())
+
+    def of(
+        self, wanted: Sequence[np.ndarray], regions: Regions | None = None, *, eager: bool = False
+    ) -> np.ndarray:
+        """(subject, task) bytes, where each task wants some voxels, numbered as by the `regions`.
+
+        A block is skipped if the subject has none of those in it, unless reading is `eager`.
+        """
+        subjects, voxels = self._subjects, np.concatenate(wanted)
+        task = np.repeat(np.arange(len(wanted)), [own.size for own in wanted])
+        places = regions.columns(subjects.coords) if regions and regions.overlap else repeat(None)
+        masks, rows, last = fetch_rows(subjects.coords["has_voxel"].data), [], None
+        for source, present, place in zip(subjects.data, masks, places, strict=False):
+            if (layout := (source.edges, present.tobytes(), place is None or place.tobytes())) != last:
+                columns, widths = voxels if place is None else place[voxels], np.diff(source.edges)
+                used = (columns >= 0) & (present[columns] | eager)
+                taken = np.zeros((len(wanted), widths.size), bool)
+                taken[task[used], np.searchsorted(source.edges, columns[used], "right") - 1] = True
+            rows.append(taken @ widths)
+            last = layout
+        return self._per_column * np.array(rows)
+
+    def one_pass(self) -> float:
+        return self.of([np.arange(self._subjects.coords.sizes["voxel"])]).sum()
+
+    def guard_step(self, sampled: list[list[int]]) -> Step:
+        """The leak guard reads these blocks of each subject."""
+        widths = (
+            np.diff(source.edges)[own] for source, own in zip(self._subjects.data, sampled, strict=True)
+        )
+        read = self._per_column * sum(own.sum() for own in widths)
+        task = self.task_bytes + 2**14 * self._subjects.has_time.shape[1]
+        return Step("Checking for leaks", task, len(sampled), bytes_read=read)
+
+
+def _stored_bytes(array: xr.DataArray) -> int:
+    """The bytes that are read for all of an array. Chunks are read whole, whichever rows are selected."""
+    values = array.data
+    if not isinstance(values, da.Array):
+        return int(array.nbytes)
+    needed = values.dask.cull(set(dask.core.flatten(values.__dask_keys__())))
+    n_reads = Counter(key[0] for key in needed if isinstance(key, tuple))
+    sizes = [
+        n_reads[name] * math.prod(notes["chunksize"]) * notes["dtype"].itemsize
+        for name, layer in values.dask.layers.items()
+        if name.startswith("read-bold-") and (notes := layer.collection_annotations)
+    ]
+    return sum(sizes) or int(array.nbytes)
+
+
+def bookkeeping_bytes(subjects: Subjects) -> int:
+    """What any model of a study stores beside its maps: which voxels and rows it has seen."""
+    names = ("geometry", "subject", "space_id")
+    text = sum(len(str(each)) for name in names for each in subjects.coords[name].values)
+    by_subject = 9 * subjects.coords.sizes["voxel"] + 20 * subjects.has_time.shape[1]
+    return METADATA_BYTES + text + len(subjects.ids) * by_subject
+
+
+# Aligners
+
+
+def alignment_cost(job: "Prepared", reading: Reading, sampled: list[list[int]], *, stored: bool) -> Cost:
+    """The steps of the driver's schedule. `sampled` has the blocks that the leak guard reads."""
+    source, schedule, needs = job.source, job.schedule, job.needs
+    n_subjects, n_times = source.subjects.has_time.shape
+    steps = [_small_regions(job, reading, stored)] if schedule.spans else []
+    if schedule.wide:  # no voxel is in both kinds of region, so their passes do not add up
+        steps = [*(step._replace(passes=0) for step in steps), *_wide_regions(job, reading, stored)]
+    if source.passes:  # features or profiles, which are kept, or else made again for each read
+        steps = [
+            step._replace(passes=0, bytes_read=0, held_bytes=step.held_bytes + source.held_bytes)
+            if source.kept
+            else step._replace(task_bytes=step.task_bytes + source.task_bytes * bool(step.bytes_read))
+            for step in steps
+        ]
+        task, read = reading.task_bytes + source.task_bytes, source.passes * reading.one_pass()
+        steps.insert(0, Step("Making the features", task, n_subjects, source.held_bytes, source.passes, read))
+
+    size = schedule.model_bytes + bookkeeping_bytes(job.subjects) + xr.Dataset(source.arrays).nbytes
+    size += n_subjects * (76_000 + 80 * job.subjects.has_time.shape[1])  # the leak guard's sample
+    k = min(needs.most_components, n_times)
+    notes = () if needs.components else (f"n_components is left to the fit, and may be {k}.",)
+    return Cost([*steps, reading.guard_step(sampled)], size, notes, needs.library_bytes)
+
+
+def _small_regions(job: "Prepared", reading: Reading, stored: bool) -> Step:
+    """A task for each span and group; or, where there are several groups, one in each of two passes."""
+    schedule, regions, n_times = job.schedule, job.source.regions, job.source.subjects.has_time.shape[1]
+    numbers = [np.concatenate([batch.numbers for batch in span]) for span in schedule.spans]
+    small, n_groups, n = np.concatenate(numbers), len(schedule.groups), len(schedule.groups[0])
+    wanted = [
+        np.unique(job.regions.membership[own].indices)
+        for own in ([small] if schedule.reads_first else numbers)
+    ]
+    passes = min(n_groups, 2)
+    read = passes * reading.of(wanted, job.regions, eager=schedule.reads_first).sum()
+    sizes = regions.sizes[small].astype(float)
+    widths = np.minimum(sizes, n_times) if job.needs.linear else np.full(sizes.size, float(n_times))
+    tuned = small.size if regions.tuned_as is None else np.unique(regions.tuned_as[small]).size
+    learning, tuning = _learning_flops(job.needs, n, n_times, widths)
+    by_voxel = n * n_times * sizes * (passes * widths + 4 * np.minimum(job.needs.most_components, widths))
+    flops = n_groups * (by_voxel + learning).sum() + tuning.sum() * tuned / small.size
+    copied = 160 * passes * n_groups * n * n_times * sizes.sum()
+    held = read * schedule.reads_first + schedule.model_bytes * (not stored)
+    n_tasks = passes * n_groups * len(numbers)
+    return Step("Fitting regions", schedule.task_bytes, n_tasks, held, passes, read, flops, copied)
+
+
+def _wide_regions(job: "Prepared", reading: Reading, stored: bool) -> list[Step]:
+    """Each region's first pass and its template, and then one pass for the maps of all."""
+    subjects, needs, wide = job.source.subjects, job.needs, job.schedule.wide
+    (n_subjects, n_times), workers = subjects.has_time.shape, active_workers()
+    wanted = [job.regions.voxels(region.number) for region in wide]
+    reads = reading.of([*wanted, np.concatenate(wanted)])
+    read = summing = learning = mapping = 0.0
+    with task_needs() as checked:
+        job.method.check(subjects)
+        for number, region in enumerate(wide):
+            has, rank = list(region.routes), max((route.rank for route in region.routes.values()), default=1)
+            if len(has) > 1:
+                job.method.check_memory(subjects.has_time[has], region.n_voxels[has], needs)
+            width, k = rank if needs.linear else n_times, min(needs.most_components, rank)
+            for index, route in region.routes.items():
+                read += route.passes * reads[index, number]
+                summing += n_times * region.n_voxels[index] * route.rank * (6 if route.passes > 1 else 0.5)
+            learning += sum(_learning_flops(needs, len(has), n_times, width))
+            mapping += 2.0 * n_times * region.n_voxels.sum() * k
+
+    routes = [route for region in wide for route in region.routes.values()]
+    summary, first = (
+        max(getattr(route, name) for route in routes) for name in ("summary_bytes", "task_bytes")
+    )
+    second = max(
+        *checked,
+        *(square_bytes(n_times) if r.name == "gram" else factor_bytes(n_times, r.rank) for r in routes),
+    )
+    # Summaries, and what is derived from them, go to files if they are large and the workers share a folder.
+    held = min(3 * n_subjects * summary, math.inf if workers.remote and not stored else 2 * IN_MEMORY_BYTES)
+    n_spans = len(subjects.data[0].spans(SPAN_VOXELS))
+    sums = 2 * summary * max(workers.number, 1)
+    maps = min(job.schedule.model_bytes / n_subjects, GATHER_BYTES / 2)  # of one piece
+    sent = (
+        0
+        if stored or not workers.number
+        else 2 * min(GATHER_BYTES * workers.number, job.schedule.model_bytes)
+    )
+    n_tasks, passes = len(routes) * n_spans, max(route.passes for route in routes)
+    n_steps = 3 + needs.rounds // 4 + 4 * needs.tunes
+    return [
+        Step("Decomposing subjects", first, n_tasks, held + _waiting(n_spans) * sums, passes, read, summing),
+        Step(
+            "Learning the template",
+            second,
+            len(routes) * n_steps,
+            held + _waiting(n_subjects) * sums,
+            flops=learning,
+        ),
+        Step(
+            "Making the maps",
+            reading.task_bytes + 4 * maps,
+            n_subjects * n_spans,
+            sent,
+            1,
+            reads[:, -1].sum(),
+            mapping,
+        ),
+    ]
+
+
+def _learning_flops(needs: Needs, n_subjects: int, n_times: int, widths: Any) -> tuple[Any, Any]:
+    """For regions whose summaries have these `widths`: the work of the template and the weights, and that of tuning."""
+    k = np.minimum(needs.most_components, widths) * 1.0
+    decomposing = eigen_flops(widths) + 2.0 * n_times * widths**2
+    applying = 4 * n_times * k * (widths + k)
+
+    def merging(n: int) -> Any:
+        side = np.minimum(n * widths, n_times) * 1.0
+        return n * n_times * widths * side + eigen_flops(side)
+
+    rounds = needs.rounds * (applying + 3 * eigen_flops(k))
+    solving = n_subjects * (decomposing + applying + rounds) + merging(n_subjects)
+    n = min(n_subjects, MOST_SUBJECTS)
+    each_ridge = np.minimum(merging(n), 8 * n * applying) + n * applying
+    return solving, needs.tunes * (n * decomposing + len(RIDGES) * each_ridge)
+
+
+def _waiting(n_parts: int) -> int:
+    """The most parts of a tree's sum that wait for the rest of their group while another is made."""
+    return max(sum(map(int, np.base_repr(done, FAN_IN))) for done in range(n_parts))

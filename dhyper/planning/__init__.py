@@ -1,1 +1,0 @@
-"""What a fit will take, from the functions that size the fit itself."""
