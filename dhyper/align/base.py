@@ -76,6 +76,7 @@ class Aligner(Registered, StoredEstimator):
     """A method, and the regions that it is fitted on. Subclasses give `_unfitted_method` and `_regions`."""
 
     _method: "BaseAligner"  # as it was fitted, whatever parameters have been set since
+    _not_kept: tuple[str, ...] = ()  # the driver's arrays that the subclass replaces with its own
 
     def _unfitted_method(self) -> "BaseAligner":
         raise NotImplementedError
@@ -144,7 +145,7 @@ class Aligner(Registered, StoredEstimator):
             seen = seen_rows(
                 job.subjects
             )  # it refuses one person under two ids, so it comes before the long work
-            fit = _driver(job, new_store=new_store, key=tokenize(settings)).run()
+            fit = _driver(job, new_store=new_store, key=tokenize(settings)).run(self._not_kept)
             state = job.method._state(job.subjects, fit.shared)
             if fit.trends:
                 state["signature"] = ("time", "trend"), check_lags(fit.trends, state["run"].values, None)
@@ -186,7 +187,7 @@ class Aligner(Registered, StoredEstimator):
         frozen = {name: x for name, x in by_region(model.state, method).items() if name not in _EVIDENCE}
         if rows is not None:
             frozen["template"] = frozen["template"].isel(time=rows)
-        fit = _driver(job, frozen=frozen).run()
+        fit = _driver(job, frozen=frozen).run(self._not_kept)
         if fit.trends and rows is not None and "signature" in model.state:
             signature = model.state["signature"].values[rows] * subjects.has_time.any(axis=0)[:, None]
             check_lags(fit.trends, subjects.coords["run"].values, signature)

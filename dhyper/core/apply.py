@@ -92,7 +92,7 @@ def to_components(
         [source.columns(span) for span in source.spans(block_width(n_products, 2**30))]
         for source in subjects.data
     ]
-    coverage, reaches = _survey(subjects, fitted, components, shared, pieces, min_coverage)
+    coverage, reaches = survey_voxels(subjects, fitted, components, shared, pieces, min_coverage)
 
     regions = np.flatnonzero(components.counts)
     most = max(block_width(n_times, 2**30) // n_products, 1)
@@ -152,7 +152,7 @@ def _own_names(method: Method, own: FittedSubject) -> list[str]:
     return [name for name in ("offset", *method.applies) if name in own.part.arrays]
 
 
-def _survey(
+def survey_voxels(
     subjects: Subjects,
     fitted: list[FittedSubject],
     components: Components,

@@ -8,7 +8,7 @@
 5. `results.assemble` puts the model's arrays together.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -79,7 +79,8 @@ class Driver:
         ]
         self._with_trends = set(places[:: -(-len(places) // _TREND_PLACES) or 1]) if method.timed else set()
 
-    def run(self) -> Fit:
+    def run(self, without: Collection[str] = ()) -> Fit:
+        """The arrays named in `without` are neither put together nor stored."""
         results = self._small_regions()
         if self._frozen:  # the new subjects' atlas may lack some of the model's regions
             lacking = np.flatnonzero((self._regions.sizes == 0) & (self._frozen["n_components"].values > 0))
@@ -106,6 +107,10 @@ class Driver:
                     result.load(["trends"], index)["trends"][0]
                 )
         least = {"component": int(self._frozen["n_components"].max())} if self._frozen else {}
+        results = [
+            replace(each, shapes={name: x for name, x in each.shapes.items() if name not in without})
+            for each in results
+        ]
         shared, own = assemble(results, self._method, self._subjects, self._regions, self._new_store, least)
         return Fit(shared, own, by_region, trends)
 

@@ -148,7 +148,9 @@ def assemble(
         for each in datasets
     )
     return (
-        (state, part) if regions.dim else (state.isel(region=0, missing_dims="ignore"), part.isel(region=0))
+        (state, part)
+        if regions.dim
+        else (state.isel(region=0, missing_dims="ignore"), part.isel(region=0, missing_dims="ignore"))
     )
 
 
@@ -338,8 +340,8 @@ def _piece(
     }
 
     def put(places: np.ndarray, found: dict[str, np.ndarray]) -> None:
-        for name, values in found.items():
-            arrays[name][(places - piece.start, *map(slice, values.shape[1:]))] = values
+        for name in found.keys() & arrays.keys():
+            arrays[name][(places - piece.start, *map(slice, found[name].shape[1:]))] = found[name]
 
     for result in small:
         places = result.slots if by_slot else result.regions
