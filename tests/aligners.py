@@ -55,7 +55,7 @@ ALIGNERS = [
     ),
     Entry(
         "generalized",
-        None,
+        partial(dhyper.GeneralizedHyperalignment, bent, n_components=K, ridge=0.5),
         partial(dense_family.Generalized, bent, K, ridge=0.5),
         maps=False,
         inverse=False,

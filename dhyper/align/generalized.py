@@ -1,25 +1,37 @@
-"""Generalized hyperalignment."""
+"""Generalized hyperalignment: the regularized method, on features of the voxels.
+
+The model's maps lie along `feature`. With an atlas, the regions' features lie side by side there, and each region
+has as many slots as its widest subject needs.
+"""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, Self
 
+import dask.array as da
 import numpy as np
 import xarray as xr
-from dask import delayed
 
-from dhyper.align import feature_maps
+from dhyper.align import feature_maps, features
+from dhyper.align.base import Source
+from dhyper.align.feature_maps import FeatureMap, FeatureMaps, FittedMap
+from dhyper.align.features import FEATURE_GRID, RegionMap
 from dhyper.align.regularized import RegularizedHyperalignment
-from dhyper.align.summarised import Needs, Source
-from dhyper.align.voxels import voxel_fields
-from dhyper.core.apply import Fitted, check_voxels, find_subjects, to_shared
-from dhyper.core.blocks import fetch
-from dhyper.core.features import FEATURE_GRID, add_sample, feature_arrays, feature_subjects, n_sampled
-from dhyper.core.maps import Output
+from dhyper.align.voxels import of_region, voxel_fields
+from dhyper.core.apply import Components, survey_voxels, to_components
+from dhyper.core.arrays import by_kind, join_padded
+from dhyper.core.blocks import fetch, fetch_rows, stream
+from dhyper.core.matching import FittedSubject, find_subjects
+from dhyper.core.method import Needs
+from dhyper.core.regions import Regions, columns_by_region
 from dhyper.core.subjects import Subjects
-from dhyper.core.tasks import batches, compute, share
-from dhyper.errors import InputError, warn
-from dhyper.store.location import StoreLike
+from dhyper.core.tasks import share
+from dhyper.errors import InputError, held_warnings, warn
+from dhyper.store.model import Model
 from dhyper.store.schema import PADDING
+
+Arrays = dict[str, tuple[tuple[str, ...], np.ndarray]]  # as for xarray.Dataset
+_WHOLE = 0  # the id of the whole brain, where feature maps are listed by region
 
 
 class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized"):
@@ -33,6 +45,7 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
         absent only now is its mean. A transformer is cloned and fitted for each subject, on its training
         rows or a sample of 2^25 values; the entries of a mapping are used as they are. Code is never
         stored: give it to `load_model` again, which checks that it is the same. The default is the identity.
+        In `PiecewiseAlignment` it is applied, and a transformer is fitted, for each region on its own.
     n_components, ridge, epsilon, constraint, solver, rank
         As for RegularizedHyperalignment.
 
@@ -43,7 +56,7 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
 
     def __init__(
         self,
-        feature_map: Any = None,
+        feature_map: FeatureMaps = None,
         *,
         n_components: int | Literal["auto"] = "auto",
         ridge: float | Literal["auto"] = "auto",
@@ -63,13 +76,9 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
         self.feature_map = feature_map
 
     @property
-    def maps_(self) -> xr.DataArray:
-        raise AttributeError(f"{type(self).__name__} has no maps_: its maps start from features, not voxels.")
-
-    @property
-    def feature_maps_(self) -> dict[str, Any]:
+    def feature_maps_(self) -> dict[str, FeatureMap]:
         """Each subject's function or fitted transformer."""
-        return dict(self._fitted.live or {})
+        return {subject: own[_WHOLE] for subject, own in (self._fitted.live or {}).items()}
 
     def __sklearn_clone__(self) -> Self:
         twin = super().__sklearn_clone__()
@@ -78,121 +87,221 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
             twin.feature_map = self.feature_map
         return twin
 
-    def fit(self, X: Any, y: Any = None, *, store: StoreLike | None = None, overwrite: bool = False) -> Self:
-        super().fit(X, y, store=store, overwrite=overwrite)
-        if store is not None:
-            self._warn_unless_restorable()
-        return self
+    def check(self, subjects: Subjects) -> Needs:
+        feature_maps.check_feature_map(self.feature_map)
+        return super().check(subjects)
 
-    def save(self, store: StoreLike, *, overwrite: bool = False) -> None:
-        super().save(store, overwrite=overwrite)
-        self._warn_unless_restorable()
+    def _has_voxel_maps(self) -> bool:
+        return False
 
-    def inverse_transform(self, shared: xr.DataArray) -> xr.DataArray:
+    def _check_inverse(self) -> None:
         raise InputError(f"{type(self).__name__} has no inverse: features cannot be turned back into voxels.")
 
-    def _check(self, subjects: Subjects) -> Needs:
-        feature_maps.check_feature_map(self.feature_map)
-        return super()._check(subjects)
+    # Fitting
+
+    def _source(self, subjects: Subjects, regions: Regions, model: Model | None) -> Source:
+        wanted = (regions.sizes > 0) & (True if model is None else model.state["n_components"].values > 0)
+        fitted, means = features.fit_maps(self.feature_map, subjects, regions, np.flatnonzero(wanted))
+        if model is None:  # a region that only one subject has is left out
+            ids, counts = np.unique([region for own in fitted for region in own], return_counts=True)
+            fitted = [{r: own[r] for r in ids[counts > 1].tolist() if r in own} for own in fitted]
+        arrays, feature_regions = _part_arrays(subjects, regions, fitted, means)
+        live = {
+            subject: {region: each.function for region, each in own.items()}
+            for subject, own in zip(subjects.ids, fitted, strict=True)
+        }
+        inputs = find_subjects([xr.Dataset(voxel_fields(subjects, lazy=True) | arrays)], subjects.ids)
+        columns = {region: regions.voxels(number) for number, region in enumerate(regions.ids.tolist())}
+        maps = [_region_maps(own, regions.ids, live[s]) for s, own in zip(subjects.ids, inputs, strict=True)]
+        streams = [
+            features.feature_stream(subjects, index, own, maps[index], columns if regions.dim else None)
+            for index, own in enumerate(inputs)
+        ]
+        return Source(features.surveyed(subjects, streams, maps), feature_regions, arrays, live)
+
+    def _unread_source(self, subjects: Subjects, regions: Regions) -> Source:
+        """The features are counted on random rows, and not on the data."""
+        n_subjects, n_times = subjects.has_time.shape
+        fitted = [features.try_maps(self.feature_map, subjects, regions)] * n_subjects
+        means = np.broadcast_to(0.0, subjects.coords["has_voxel"].shape)
+        arrays, feature_regions = _part_arrays(subjects, regions, fitted, means)
+        lazy = da.empty((n_times, feature_regions.n_slots), chunks=-1)
+        made = features.as_features(subjects, [stream(lazy)] * n_subjects)
+        kept = n_subjects * lazy.nbytes <= features.KEPT_BYTES
+        return Source(made, feature_regions, arrays, passes=2, kept=kept)
+
+    # Applying
+
+    def _map_rows(self, model: Model, subjects: Subjects, min_coverage: float) -> tuple[da.Array, np.ndarray]:
+        inputs, components = find_subjects(model.parts, subjects.ids), Components.of(model.state)
+        blocks = [list(map(slice, source.edges, source.edges[1:])) for source in subjects.data]
+        coverage, reaches = survey_voxels(
+            subjects, inputs, components, share(components), blocks, min_coverage
+        )
+        ids, streams, present = _region_ids(model), [], []
+        for index, (subject, own) in enumerate(zip(subjects.ids, inputs, strict=True)):
+            columns: dict[int, list[int]] = {}  # by region: a column of each block that holds some of it
+            for block, (_, touched) in zip(blocks[index], reaches[index], strict=True):
+                for region in ids[touched].tolist():
+                    columns.setdefault(region, []).append(block.start)
+            functions = (model.live or {}).get(subject) or self._restored(model, subject, own)
+            maps = _region_maps(own, ids, {region: functions[region] for region in columns})
+            by_region = None if components.ids is None else columns
+            streams.append(features.feature_stream(subjects, index, own, maps, by_region))
+            present.append(np.concatenate([np.arange(each.n_slots) < each.n_features for each in maps])[None])
+        made = features.as_features(subjects, streams, join_padded(present))
+        return to_components(self, model.state, list(map(_over_features, model.parts)), made, 0)[0], coverage
+
+    def _of_region(self, model: Model, region: int) -> Model:
+        position, parts = int(np.searchsorted(model.state["region"].values, region)), []
+        for part in model.parts:
+            inside = np.array([own == region for own in fetch_rows(part["feature_region"].data)])
+            sizes, states = part["map_bytes"].values, part["map_state"].data
+            starts, sizes = sizes[:, :position].sum(axis=1), sizes[:, position]
+            for alike in by_kind(inside):  # subjects who were added may have the region in other slots
+                own = part.drop_vars(["feature_region", "map_state"]).isel(
+                    subject=alike, feature=inside[alike[0]]
+                )
+                state = [
+                    fetch(states[i, starts[i] : starts[i] + sizes[i]]).astype(np.uint8).tobytes()
+                    for i in alike
+                ]
+                parts.append(own.assign(map_state=(("subject", "byte"), _as_numbers(state))))
+        live = {s: {_WHOLE: own[region]} for s, own in (model.live or {}).items() if region in own}
+        return self._with_code(of_region(model._replace(parts=parts, live=live), region))
+
+    # Storing
 
     def _stored_parameters(self) -> dict[str, Any]:
-        return super()._stored_parameters() | {"feature_map": None}
+        return {"feature_map": None}
 
-    def _restore(self, feature_map: Any) -> None:
-        feature_maps.check_feature_map(feature_map)
-        self.feature_map = feature_map
-        self._model = self._fitted._replace(live=self._restored(self.subjects_))
+    def _with_code(self, model: Model) -> Model:
+        """A piecewise model has so many maps that they are restored only when used, and just one is checked now."""
+        feature_maps.check_feature_map(self.feature_map)
+        if model.state["n_components"].dims:
+            if self.feature_map is not None:  # without it, the model can still be described
+                self._restore_first(model)
+            return model
+        live = dict(model.live or {})
+        subjects = [str(each) for part in model.parts for each in part["subject"].values if each not in live]
+        for subject, own in zip(subjects, find_subjects(model.parts, subjects), strict=True):
+            live[subject] = self._restored(model, subject, own)
+        return model._replace(live=live)
 
-    def _restored(self, subjects: list[str]) -> dict[str, Any]:
-        live = {}
-        for subject, own in zip(subjects, find_subjects(self._fitted.parts, subjects), strict=True):
-            state, means, ids = (
-                fetch(own.part.arrays[name].data[own.position])
-                for name in ("map_state", "input_mean", "voxel_id")
-            )
-            state, marks = state[: own.value("map_bytes")].astype(np.uint8), own.value("map_fingerprint")
-            live[subject] = feature_maps.restore(
-                subject, self.feature_map, state, means[ids != PADDING], marks
-            )
-        return live
-
-    def _is_restorable(self) -> bool:
+    def _check_restorable(self, model: Model) -> None:
         try:
-            self._restored(self.subjects_[:1])
+            self._restore_first(model)
         except InputError:
-            return False
-        return True
-
-    def _warn_unless_restorable(self) -> None:
-        if not self._is_restorable():
-            warn(
-                "The feature map cannot be rebuilt from the numbers that the store holds. Keep this model's "
-                "feature_maps_, since load_model will need them as its feature_map."
+            advice = (
+                ", so the stored model will not transform. Transform with this one, or use another transformer."
+                if model.state["n_components"].dims
+                else ". Keep this model's feature_maps_, since load_model will need them as its feature_map."
             )
+            warn(f"The feature map cannot be rebuilt from what a store can safely hold{advice}")
 
-    def _output(self, k: int) -> Output:
-        return Output(k, axis="feature")
+    def _restore_first(self, model: Model) -> None:
+        subject = str(model.parts[0]["subject"].values[0])
+        self._restored(model, subject, *find_subjects(model.parts, [subject]), most=1)
 
-    def _source(self, subjects: Subjects) -> Source:
-        prepared: list[feature_maps.Prepared] = []
-        notes = []
-        for indices in batches(range(len(subjects.ids)), 32):
-            results = []
-            for index in indices:
-                subject = subjects.ids[index]
-                own, unfitted = feature_maps.of_subject(self.feature_map, subject)
-                most = n_sampled(subjects, index, fitting=unfitted)
-                if unfitted and most < subjects.has_time[index].sum():
-                    notes.append(
-                        f"There are so many voxels that the transformer is fitted on an even sample of {most} rows "
-                        "of each subject. To use them all, pass fitted transformers by subject."
-                    )
-                sample = add_sample(subjects, index, most)
-                results.append(delayed(feature_maps.prepare)(subject, share(own), unfitted, sample))
-            prepared += compute(results, "Preparing the feature maps")
-        if notes:
-            warn(notes[0])
-        functions, means, widths, fingerprints, states = zip(*prepared, strict=True)
-        sizes = np.array([state.size for state in states])
-        arrays = {
-            "input_mean": (("subject", "voxel"), np.array(means)),
-            "n_features": ("subject", np.array(widths)),
-            "map_fingerprint": (("subject", "mark"), np.array(fingerprints)),
-            "map_bytes": ("subject", sizes),
-            # As int16, since a stored type needs a value that data never have.
-            "map_state": (
-                ("subject", "byte"),
-                np.array([np.pad(s, (0, sizes.max() - s.size)) for s in states], "int16"),
-            ),
-        }
-        live = dict(zip(subjects.ids, functions, strict=True))
-        part = xr.Dataset(voxel_fields(subjects, lazy=True) | arrays)
-        features = _features(subjects, _inputs([part], subjects.ids), live, surveyed=True)
-        has_feature = (("subject", "feature"), features.coords["has_voxel"].values)
-        return Source(features, arrays | {"has_feature": has_feature}, live)
-
-    def _to_shared(self, subjects: Subjects, min_coverage: float) -> tuple[Any, np.ndarray]:
-        model = self._fitted
-        inputs = _inputs(model.parts, subjects.ids)
-        coverage = check_voxels(subjects, inputs, min_coverage)[0]
-        features = _features(subjects, inputs, self.feature_maps_, surveyed=False)
-        fitted = find_subjects([_over_features(part) for part in model.parts], subjects.ids)
-        return to_shared(features, fitted, 0)[0], coverage
+    def _restored(
+        self, model: Model, subject: str, own: FittedSubject, *, most: int | None = None
+    ) -> dict[int, FeatureMap]:
+        """A subject's feature maps by region, from `feature_map` and the model's arrays."""
+        names = ("map_state", "map_fingerprint", "input_mean", "voxel_id", "voxel_region")
+        state, fingerprints, means, voxel_id, voxel_region = (_row(own, name) for name in names)
+        ids, edges = _region_ids(model), np.cumsum([0, *_row(own, "map_bytes")])
+        columns = (
+            columns_by_region(voxel_region) if model.state["n_components"].dims else {_WHOLE: slice(None)}
+        )
+        restored = {}
+        with held_warnings() as messages:
+            for number in np.flatnonzero(_row(own, "n_features"))[:most]:
+                inside = columns[region := int(ids[number])]
+                restored[region] = feature_maps.restore(
+                    subject,
+                    self.feature_map,
+                    state[edges[number] : edges[number + 1]].astype(np.uint8).tobytes(),
+                    means[inside][voxel_id[inside] != PADDING],
+                    fingerprints.reshape(ids.size, -1)[number],
+                )
+        for message in dict.fromkeys(messages):
+            warn(message)
+        return restored
 
 
-def _inputs(parts: list[xr.Dataset], subjects: list[str]) -> list[Fitted]:
-    return find_subjects([part.assign(mean=part["input_mean"]) for part in parts], subjects)
+def _region_ids(model: Model) -> np.ndarray:
+    return model.state["region"].values if model.state["n_components"].dims else np.array([_WHOLE])
 
 
-def _features(subjects: Subjects, inputs: list[Fitted], live: dict[str, Any], *, surveyed: bool) -> Subjects:
-    functions = {subject: feature_maps.as_function(live[subject]) for subject in subjects.ids}
-    arrays = feature_arrays(subjects, inputs, functions, [int(own.value("n_features")) for own in inputs])
-    return feature_subjects(subjects, arrays, surveyed=surveyed)
+def _row(own: FittedSubject, name: str) -> np.ndarray:
+    """One subject's entry in one of the model's arrays."""
+    return np.atleast_1d(fetch(own.part.arrays[name].data[own.position]))
+
+
+def _as_numbers(states: list[bytes]) -> np.ndarray:
+    """(subject, byte). It is int16, since a stored type needs a value that data never have."""
+    return join_padded([np.frombuffer(own or b"\0", np.uint8)[None] for own in states]).astype(np.int16)
+
+
+def _part_arrays(
+    subjects: Subjects, regions: Regions, fitted: list[dict[int, FittedMap]], means: np.ndarray
+) -> tuple[Arrays, Regions]:
+    """What a model keeps of each subject's feature maps, and the regions over the features."""
+    absent = FittedMap(None, 0, np.zeros(feature_maps.FINGERPRINT_SIZE), b"")
+    table = [[own.get(region, absent) for region in regions.ids.tolist()] for own in fitted]
+    n_features = np.array([[each.n_features for each in own] for own in table])
+    by_region = {
+        "n_features": n_features,
+        "map_bytes": np.array([[len(each.state) for each in own] for own in table]),
+        "map_fingerprint": np.array([[each.fingerprint for each in own] for own in table]),
+    }
+    arrays: Arrays = {
+        "input_mean": (("subject", "voxel"), means),
+        "map_state": (("subject", "byte"), _as_numbers([b"".join(x.state for x in own) for own in table])),
+    }
+    if regions.dim is None:
+        arrays |= {name: (("subject", "mark")[: x.ndim - 1], x[:, 0]) for name, x in by_region.items()}
+        return arrays, replace(Regions.whole(int(n_features.max())), voxel_dim="feature")
+    arrays |= {name: (("subject", "region", "mark")[: x.ndim], x) for name, x in by_region.items()}
+    # A region without features keeps one slot, so that the driver meets it and warns.
+    of_feature = np.repeat(regions.ids, np.maximum(n_features.max(axis=0), 1))
+    of_voxel, rows = (
+        fetch(subjects.coords["voxel_region"].data),
+        fetch_rows(subjects.coords["has_voxel"].data),
+    )
+    has_voxel = [present & np.isin(of_voxel, list(own)) for present, own in zip(rows, fitted, strict=True)]
+    arrays["has_voxel"] = ("subject", "voxel"), np.array(has_voxel)
+    arrays["feature_region"] = (
+        ("subject", "feature"),
+        np.broadcast_to(of_feature, (len(table), of_feature.size)),
+    )
+    return arrays, replace(Regions.of_atlas(of_feature, regions.ids), voxel_dim="feature")
+
+
+def _region_maps(own: FittedSubject, ids: np.ndarray, functions: Mapping[int, FeatureMap]) -> list[RegionMap]:
+    """A subject's regions in the order of its features. One that is not among the `functions` gets no features."""
+    widths = _row(own, "n_features").tolist()
+    if "feature_region" not in own.part.arrays:
+        return [RegionMap(None, feature_maps.as_function(functions[_WHOLE]), widths[0], widths[0])]
+    slots = columns_by_region(_row(own, "feature_region"))
+    return [
+        RegionMap(
+            region,
+            feature_maps.as_function(functions.get(region)),
+            width * (region in functions),
+            slots[region].size,
+        )
+        for region, width in zip(ids.tolist(), widths, strict=True)
+        if region in slots
+    ]
 
 
 def _over_features(part: xr.Dataset) -> xr.Dataset:
     """The part as that of a linear model, whose voxels are the features."""
-    linear = part[["maps", "mean", "offset", "has_feature"]].rename(feature="voxel", has_feature="has_voxel")
+    names = {"has_feature": "has_voxel"} | (
+        {"feature_region": "voxel_region"} if "feature_region" in part else {}
+    )
+    linear = part[["maps", "mean", "offset", *names]].rename(names | {"feature": "voxel"})
     ids = np.broadcast_to(np.arange(linear.sizes["voxel"], dtype="int32"), linear["has_voxel"].shape)
     grids = np.full(linear.sizes["subject"], FEATURE_GRID, object)
     return linear.assign(voxel_id=(("subject", "voxel"), ids), geometry=("subject", grids))

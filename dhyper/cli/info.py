@@ -91,7 +91,7 @@ def _open_model(store: Location) -> BaseEstimator:
     if stored.settings["estimator"] != "GeneralizedHyperalignment":
         return dhyper.load_model(store.url)
     model = dhyper.GeneralizedHyperalignment(**stored.settings["parameters"])
-    model._model = stored
+    model._model, model._method = stored, model
     return model
 
 

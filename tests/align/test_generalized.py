@@ -123,7 +123,7 @@ def test_there_is_no_way_back_to_the_voxels():
 
 
 def test_a_transformer_that_sees_only_some_rows_warns(monkeypatch):
-    monkeypatch.setattr("dhyper.core.features.SAMPLE_CELLS", 12 * 20)
+    monkeypatch.setattr("dhyper.align.features.SAMPLE_CELLS", 12 * 20)
     with pytest.warns(DataWarning, match=r"sample of \d+ rows of each subject"):
         generalized(PCA(5)).fit(FIT)
 
