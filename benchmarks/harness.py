@@ -75,11 +75,13 @@ def peak_memory() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def parser(description: str | None, *, peers: bool = False) -> argparse.ArgumentParser:
+def parser(description: str | None, *, peers: bool = False, release: bool = False) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--scratch", help="where to put temporary data (default: the system's folder)")
     if peers:
         options.add_argument("--peers", metavar="PYTHON", help="an interpreter that has the peers installed")
+    if release:
+        options.add_argument("--release", metavar="PYTHON", help="an interpreter that has dhyper 0.1.0 installed")
     return options
 
 
