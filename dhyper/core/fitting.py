@@ -29,7 +29,7 @@ from dhyper.errors import InputError, held_warnings, listing
 
 Arrays = dict[str, np.ndarray]
 LEFT_OUT = "Too few subjects have a voxel that varies here, so the region is left out."
-_TREND_VOXELS = 4096
+_TREND_VOXELS = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -319,7 +319,7 @@ def _summarise(
     )
     with np.errstate(invalid="ignore", over="ignore"):
         summary = (
-            about.in_form(Factor, x, energy=to_host(squares(x.mT)))
+            about.in_form(Factor, x, energy=to_host(squares(x)))
             if is_narrow
             else Gram.of(double(x @ x.mT), about)
         )

@@ -15,6 +15,7 @@ LEAST_HELD_ROWS = 20
 MOST_SUBJECTS = 32
 _GAP_SUBJECTS, _LONGEST_GAP = 8, 100
 _FORGOTTEN = 0.5  # what `_memory` must fall below
+_STEP = "Measuring the autocorrelation"
 _LEADING = 10
 _BEYOND_CHANCE = 3.5  # standard errors; it allows for trying several ridges and numbers of components
 
@@ -44,15 +45,28 @@ def sample(subjects: np.ndarray, most: int = MOST_SUBJECTS) -> np.ndarray:
 def gaps(group: Group) -> list[tuple[np.ndarray, Gap]]:
     """The regions of each gap, from the autocorrelation of a few subjects. It is at most a quarter of the rows."""
     longest = int(np.clip(np.count_nonzero(group.counts) // 4, 1, _LONGEST_GAP))
-    some = group.select(sample(np.arange(len(group.ids)), _GAP_SUBJECTS))
-    usual, circular = (
-        x.mean(axis=0) for x in some.gather(_memory, longest, step="Measuring the autocorrelation")
-    )
+    chosen = sample(np.arange(len(group.ids)), _GAP_SUBJECTS)
+    # Where even neighbouring rows are far from alike, as betas are, a quick look settles it.
+    if (
+        not group.scratch
+        and (group.gather(_lag_one, step=_STEP)[0][chosen].mean(axis=0) < _FORGOTTEN / 4).all()
+    ):
+        return [(np.arange(group.regions.size), Gap(0, False))]
+    some = group.select(chosen)
+    usual, circular = (x.mean(axis=0) for x in some.gather(_memory, longest, step=_STEP))
     # A filter makes the autocorrelation swing through zero, so the last lag that matters is not the first zero.
     last = longest - (np.abs(usual[:, ::-1]) >= _FORGOTTEN).argmax(axis=1)
-    widths = np.where(usual[:, 0] < _FORGOTTEN, 0, last)  # betas have none
+    widths = np.where(usual[:, 0] < _FORGOTTEN, 0, last)
     circular = (circular > 0.5) & (widths > 0)
     return [(own, Gap(int(widths[own[0]]), bool(circular[own[0]]))) for own in by_kind(widths, circular)]
+
+
+def _lag_one(summary: Summary) -> tuple[np.ndarray]:
+    """Roughly, the first lag of `_memory`."""
+    n_rows, present = summary.rows.sum(axis=1)[:, None], summary.rows[:, None]
+    products = summary.neighbours[1] * (n_rows / summary.energy)[..., None]
+    deviation = np.maximum(products.std(axis=-1, where=present), 1e-30)
+    return ((products.mean(axis=-1, where=present) + 1 / n_rows) / deviation,)
 
 
 def _memory(summary: Summary, longest: int) -> tuple[np.ndarray, np.ndarray]:
@@ -74,7 +88,7 @@ def _memory(summary: Summary, longest: int) -> tuple[np.ndarray, np.ndarray]:
     excess = mean + (1 + 2 * (mean * np.cumprod(mean > 0, axis=-1)).sum(axis=-1, keepdims=True)) / n_rows
     deviation = np.sqrt(np.maximum(square - mean**2, 0))
     memory = np.divide(excess, deviation, out=np.zeros_like(excess), where=(n > 2) & (deviation > 0))
-    products = summary.neighbours()[1]
+    products = summary.neighbours[1]
     ends = products[np.arange(len(rows)), :, rows.shape[1] - 1 - rows[:, ::-1].argmax(axis=1)]
     return memory, ends > 0.5 * (products.sum(axis=-1) - ends) / np.maximum(n_rows[..., 0] - 1, 1)
 

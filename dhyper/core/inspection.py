@@ -100,7 +100,7 @@ def _runs(summary: Summary, run: np.ndarray, stepped: np.ndarray) -> np.ndarray:
     rows, later = summary.rows[:, None], following_rows(summary.rows)[:, None]
     ends = rows & (run[later] != run)
     if stepped.any():
-        norms, products = summary.neighbours()
+        norms, products = summary.neighbours
         steps = norms + np.take_along_axis(norms, later, -1) - 2 * products
         inner = rows & (later > np.arange(run.size))
         ranked, middle = np.sort(np.where(inner, steps, np.inf)), inner.sum(axis=-1, keepdims=True) // 2

@@ -41,8 +41,10 @@ def norm(x: Array) -> float:
 
 def squares(x: Array) -> Array:
     """Each matrix's sum of squares."""
-    flat = namespace(x).reshape(double(x), (*x.shape[:-2], -1))
-    return namespace(x).vecdot(flat, flat)
+    xp, x = namespace(x), double(x)
+    if isinstance(x, np.ndarray) and x.strides[-2] < x.strides[-1]:  # run along the memory
+        x = x.mT
+    return xp.sum(xp.vecdot(x, x), axis=-1)
 
 
 def eigen(matrix: Array, *, most: int | None = None, precision: float | None = None) -> tuple[Array, Array]:
@@ -125,16 +127,18 @@ def leading_eigen(matrices: Array, k: int, *, precision: float) -> tuple[Array, 
     return _above(values, basis, precision * squares(matrices) ** 0.5)
 
 
-def refine_basis(x: Array, weights: Array, basis: Array, degree: int) -> Array:
-    """One step of subspace iteration toward the leading eigenvectors of x diag(weights) x', in their order."""
+def refine_basis(x: Array, weights: Array, basis: Array, inner: Array, degree: int) -> tuple[Array, Array]:
+    """One step of subspace iteration toward the leading eigenvectors of x diag(weights) x', in their order.
 
-    def times(m: Array) -> Array:
-        return x @ (weights[..., None] * (x.mT @ m))
-
-    values, basis, image = _ritz(basis, times(basis))
-    basis = _filtered(times, basis, image, to_host(values), degree)
+    `weights` is a column. `inner` is x' basis, which is given back too, for the next step.
+    """
+    values, turn = eigen(inner.mT @ (weights * inner))
+    turn = cast(turn, basis)
+    image = x @ (weights * inner) @ turn
+    basis = _filtered(lambda m: x @ (weights * (x.mT @ m)), basis @ turn, image, to_host(values), degree)
     inner = x.mT @ basis
-    return basis @ cast(eigen(inner.mT @ (weights[..., None] * inner))[1], basis)
+    turn = cast(eigen(inner.mT @ (weights * inner))[1], basis)
+    return basis @ turn, inner @ turn
 
 
 def random_basis(size: int, width: int) -> np.ndarray:

@@ -62,6 +62,12 @@ class Summary:
     def spectrum(self) -> "Spectrum":
         raise NotImplementedError
 
+    def coarse_spectrum(self) -> "Spectrum":
+        """The spectrum in float32, with the held-out rows on its basis: `held` is HX'U."""
+        spectrum = self.spectrum()
+        basis = single(spectrum.data)
+        return replace(spectrum, data=basis, held=single(self.mapped(basis)), held_factor=basis)
+
     def dense(self) -> Array:
         """K, in float64."""
         raise NotImplementedError
@@ -80,9 +86,10 @@ class Summary:
 
     def projector(self, eps: np.ndarray, weights: np.ndarray) -> Array:
         """The sum of ZZ' over the subjects, as (region, time, time), with rows and columns times `weights`."""
-        z = side_by_side(self.whitened(eps))
-        z = z * like(weights[:, None], z)
-        return double(z @ z.mT)
+        z = self.whitened(eps)
+        # Where ZZ' is far from the identity, what tells its eigenvectors apart is not lost in float32.
+        z = side_by_side(single(z) if 2 * z.shape[-1] <= z.shape[-2] and (eps > 0).all() else z)
+        return double(z @ z.mT) * self.beside(np.outer(weights, weights))
 
     def factored(self) -> "Factor":
         """The summary in a form that has a `factor`."""
@@ -102,6 +109,7 @@ class Summary:
         """K[t, t + d] for d below `width`, as (subject, region, time, d); zero past the end."""
         raise NotImplementedError
 
+    @cached_property
     def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
         """(subject, region, time): K's diagonal, and each row's product with its `following_rows`."""
         raise NotImplementedError
@@ -145,6 +153,11 @@ class Summary:
         """Columns over time, zero in the rows that a subject lacks."""
         return m * like(self.rows[:, None, :, None], m)
 
+    def with_held_rows(self, mapped: np.ndarray) -> np.ndarray:
+        """Mapped held-out rows on the host, NaN in those that a subject lacks."""
+        assert self.held_rows is not None
+        return np.where(self.held_rows[:, None, :, None], mapped, np.nan)
+
     def select(self, subjects: np.ndarray, regions: np.ndarray) -> Self:
         """The part that two masks mark."""
         chosen = {}
@@ -167,6 +180,8 @@ class Summary:
 def side_by_side(x: Array) -> Array:
     """(subject, region, time, column) as (region, time, all subjects' columns)."""
     xp = namespace(x)
+    if isinstance(x, np.ndarray) and x.strides[-2] < x.strides[-1]:  # copy along the memory
+        return x.transpose(1, 0, 3, 2).reshape(x.shape[1], -1, x.shape[2]).mT
     return xp.reshape(xp.permute_dims(x, (1, 2, 0, 3)), (*x.shape[1:3], -1))
 
 
@@ -194,6 +209,14 @@ class Factor(Summary):
 
     def spectrum(self) -> "Spectrum":
         return self._spectrum
+
+    def coarse_spectrum(self) -> "Spectrum":
+        if self.held_factor is not self.data:
+            return super().coarse_spectrum()
+        values, axes = eigen(self._covariance, precision=FACTOR_NOISE)
+        basis = single(self.data) @ single(axes * to_power(values, -0.5)[..., None, :])
+        held = single(self.held) @ single(axes * values[..., None, :] ** 0.5)
+        return self.in_form(Spectrum, basis, values=values, held=held, held_factor=basis)
 
     @cached_property
     def _covariance(self) -> Array:
@@ -225,7 +248,7 @@ class Factor(Summary):
         if eps.tobytes() not in self._whitened:
             self._whitened.clear()
             lower = linalg.cholesky(self._covariance + eye_like(self._covariance) * _per_matrix(eps, self))
-            self._whitened[eps.tobytes()] = self.data @ linalg.lower_inverse(lower).mT
+            self._whitened[eps.tobytes()] = (linalg.lower_inverse(lower) @ self.data.mT).mT
         return self._whitened[eps.tobytes()]
 
     def solve(self, m: Array, eps: np.ndarray) -> Array:
@@ -257,6 +280,7 @@ class Factor(Summary):
             parts.append(xp.reshape(flat, (*f.shape[:2], n, -1))[..., :width])
         return xp.concat(parts, axis=-2)
 
+    @cached_property
     def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
         xp, f = namespace(self.data), self.factor()
         if self.rows.all():
@@ -384,6 +408,7 @@ class Gram(Summary):
         cells = np.arange(n)[:, None] * n + np.minimum(later, n - 1)
         return take(self._flat(), cells, 2) * like(later < n, self.data)
 
+    @cached_property
     def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
         xp, n, flat = namespace(self.data), self.rows.shape[1], self._flat()
         cells = np.arange(n) * n + following_rows(self.rows)

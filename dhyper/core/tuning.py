@@ -1,18 +1,17 @@
 """Choosing the ridge and the number of components on held-out training rows. It needs only the summaries."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from dhyper.core.arrays import by_kind, cast, join_padded, like, namespace, single, to_host
+from dhyper.core.arrays import by_kind, join_padded, like, namespace, single, to_host
 from dhyper.core.group import Group
 from dhyper.core.holdout import LEAST_HELD_ROWS, Split, information, reliability, splits
 from dhyper.core.linalg import orthonormal, random_basis, refine_basis
 from dhyper.core.method import DEFAULT_COMPONENTS, Choice, join_arrays
 from dhyper.core.summary import MOST_RIDGE, Penalty, Spectrum, Summary, side_by_side
-from dhyper.core.template import later_template, row_weights, template_of_factor
+from dhyper.core.template import later_template, row_weights
 from dhyper.errors import InputError, check_positive
 
 RIDGES = tuple(10.0**exponent for exponent in range(-3, 4))
@@ -20,6 +19,8 @@ UNTUNED_RIDGE = 1.0
 MOST_COMPONENTS = 100
 _RELIABLE = 0.1
 _FIRST_COMPONENTS = 16  # that a small region tries, before it tries more
+_SPARE_VECTORS, _FIRST_STEPS = 4, 2
+_DECOMPOSED_SIZE = 128  # up to which a matrix is decomposed as fast as it is iterated on
 _DEGREE = 3  # of the filter that takes a small region's template from one ridge to the next
 _ITERATED_CELLS = 2**24  # the most data that one task iterates on
 
@@ -148,8 +149,8 @@ def _is_coarse(penalties: Sequence[Penalty]) -> bool:
 
 def _spectra(summary: Summary, variant: Variant | None, coarse: bool) -> Spectrum:
     """The decomposition that all penalties share."""
-    spectrum = (variant(summary) if variant else summary).spectrum()
-    return replace(spectrum, data=single(spectrum.data)) if coarse else spectrum
+    summary = variant(summary) if variant else summary
+    return summary.coarse_spectrum() if coarse else summary.spectrum()
 
 
 def _try_penalties(
@@ -157,50 +158,50 @@ def _try_penalties(
 ) -> tuple[np.ndarray, np.ndarray]:
     """(region, penalty, component) reliabilities, NaN where not tried; and (region, penalty) whether they count.
 
-    A region with far fewer voxels than rows tries few components, and more only while nearly all are reliable.
-    Its templates are found by iteration, which takes a fraction of the time of a decomposition.
+    A region whose templates can be found by iteration tries few components, and more only while nearly all
+    are reliable. The others try all at once.
     """
-    most, widths = spectra.rank, spectra.widths
-    n_times, n_regions = np.count_nonzero(spectra.counts), most.size
-    small = (2 * widths.max(axis=0) <= n_times) & (n_times * widths.sum(axis=0) <= _ITERATED_CELLS)
-    small &= rank is None and _is_coarse(penalties)
-    room = np.where(
-        small, np.minimum(n_times, widths.sum(axis=0)) // 4, 0
-    )  # the most components to iterate on
-    k = most if fixed else np.minimum(most, _FIRST_COMPONENTS)
-    tables, believed = (
-        np.full((n_regions, len(penalties), most.max()), np.nan),
-        np.zeros((n_regions, len(penalties)), bool),
-    )
-    left = np.arange(n_regions)
+    most = spectra.rank
+    limit = _most_by_iteration(spectra) * (rank is None and _is_coarse(penalties))
+    k, left = most if fixed else np.minimum(most, _FIRST_COMPONENTS), np.arange(most.size)
+    tables = np.full((most.size, len(penalties), most.max()), np.nan)
+    believed = np.zeros(tables.shape[:2], bool)
     while left.size:
-        iterated = _with_spare(k) <= room
+        iterated = k <= limit
         k = np.where(iterated, k, most)
-        for chosen in by_kind(np.where(iterated, k, 0)[left]):
-            regions = left[chosen]
-            found, believed[regions] = _held_out(
-                spectra.select(regions=regions), penalties, k[regions], rank, iterated[regions[0]]
-            )
+        for alike in by_kind((k * iterated)[left]):
+            regions = left[alike]
+            some = spectra.select(regions=regions)
+            found, believed[regions] = _held_out(some, penalties, k[regions], rank, iterated[regions[0]])
             tables[regions, :, : found.shape[-1]] = found
-        left = left[(4 * _best(tables[left], believed[left])[2] > 3 * k[left]) & (k[left] < most[left])]
+        reliable = _best(tables[left], believed[left])[2]
+        left = left[(4 * reliable > 3 * k[left]) & (k[left] < most[left])]
         k[left] = np.minimum(most, 5 * k // 2)[left]
     return tables[..., : k.max()], believed
 
 
-def _with_spare(k: np.ndarray) -> np.ndarray:
-    return k + 4
+def _most_by_iteration(spectra: Group) -> np.ndarray:
+    """For how many components, in each region, iteration is much faster than a decomposition, and about as good.
+
+    That takes far fewer voxels than rows: otherwise all eigenvalues are alike under a small ridge.
+    """
+    n_times, n_columns = np.count_nonzero(spectra.counts), spectra.widths.sum(axis=0)
+    size = np.minimum(n_times, n_columns)
+    suits = (2 * spectra.widths.max(axis=0) <= n_times) & (n_times * n_columns <= _ITERATED_CELLS)
+    return np.where(suits & (size > _DECOMPOSED_SIZE), size // 4 - _SPARE_VECTORS, 0)
 
 
 def _held_out(
     spectra: Group, penalties: Sequence[Penalty], k: np.ndarray, rank: int | None, iterated: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     if iterated:
-        results = [spectra.call(_iterated, spectra.each(_itself), penalties, k, spectra.counts)]
+        results = [spectra.call(_iterated, spectra.each(_itself), penalties, int(k[0]), spectra.counts)]
     else:
-        results = []
-        for penalty in penalties:
-            mapped = spectra.each(_map_held_out, later_template(spectra, penalty, k, rank), penalty)
-            results.append(spectra.call(_scored, mapped))
+        templates = [later_template(spectra, penalty, k, rank) for penalty in penalties]
+        results = [
+            spectra.call(_scored, spectra.each(_map_held_out, *each))
+            for each in zip(templates, penalties, strict=True)
+        ]
     found = spectra.compute(results, "Choosing the ridge and size")
     tables, believed = (np.concatenate(each, axis=1) for each in zip(*found, strict=True))
     return np.where(np.arange(k.max()) < k[:, None, None], tables, np.nan), believed
@@ -212,10 +213,8 @@ def _itself(summary: Summary) -> Summary:
 
 def _map_held_out(summary: Summary, template: np.ndarray, penalty: Penalty) -> np.ndarray:
     target, offset = summary.centred(template)
-    mapped = to_host(
-        single(summary.mapped(summary.solve(target, penalty.of(summary))) + offset[..., None, :])
-    )
-    return np.where(summary.held_rows[:, None, :, None], mapped, np.nan)  # type: ignore[index]
+    mapped = summary.mapped(summary.solve(target, penalty.of(summary))) + offset[..., None, :]
+    return summary.with_held_rows(to_host(single(mapped)))
 
 
 def _scored(mapped: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -223,32 +222,30 @@ def _scored(mapped: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _iterated(
-    spectra: list[Spectrum], penalties: Sequence[Penalty], k: np.ndarray, counts: np.ndarray
+    spectra: list[Spectrum], penalties: Sequence[Penalty], k: int, counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Score all penalties in one task. A ridge only rescales U's columns, so each starts from the last one's answer."""
-    xp = namespace(spectra[0].data)
-    joined = xp.concat([side_by_side(each.data) for each in spectra], axis=-1)
-    joined = joined * like(row_weights(counts)[:, None], joined)
-    # HX'U, with which the held-out rows map in one product.
-    held = [cast(each.mapped(each.data), joined) for each in spectra]
-    basis, mapped = None, []
+    xp, scale = namespace(spectra[0].data), row_weights(counts)[:, None]
+    joined = xp.concat([side_by_side(each.data) for each in spectra], axis=-1) * like(scale, spectra[0].data)
+    basis, mapped = like(random_basis(counts.size, k + _SPARE_VECTORS), joined), list[np.ndarray]()
+    inner = joined.mT @ basis
     for penalty in reversed(penalties):
-        gains = [each.shrinkage(penalty.of(each))[..., None, :] for each in spectra]
-        weights = cast(xp.concat([side_by_side(each) for each in gains], axis=-1)[:, 0, :], joined)
-        weights = weights / xp.max(weights, axis=-1, keepdims=True)
-        if basis is None:
-            basis = like(random_basis(counts.size, int(_with_spare(k).max())), joined)
-            for _ in range(3):
-                basis = orthonormal(joined @ (weights[..., None] * (joined.mT @ basis)))
-        basis = refine_basis(joined, weights, basis, _DEGREE)
-        template = template_of_factor(to_host(basis), k, counts)
-        own = [_map_by_basis(*each, template, penalty) for each in zip(spectra, held, strict=True)]
+        shrinkages = [each.shrinkage(penalty.of(each)) for each in spectra]
+        weights = xp.concat([side_by_side(each[..., None, :]) for each in shrinkages], axis=-1).mT
+        weights = single(weights / xp.max(weights, axis=-2, keepdims=True))
+        for _ in range(0 if mapped else _FIRST_STEPS):
+            basis = orthonormal(joined @ (weights * inner))
+            inner = joined.mT @ basis
+        basis, inner = refine_basis(joined, weights, basis, inner, _DEGREE)
+        template, own, start = to_host(basis[..., :k]) * scale.astype(np.float32), [], 0
+        for each in spectra:  # its rows of `inner` are U'G, so H X'(K + eps I)^-1 G is one small product
+            n_subjects, n_regions, width = each.values.shape
+            stretch = inner[:, start : (start := start + n_subjects * width), :k]
+            products = xp.permute_dims(xp.reshape(stretch, (n_regions, n_subjects, width, k)), (1, 0, 2, 3))
+            gains = single(1 / (each.values + each.beside(penalty.of(each)[..., None])))
+            offset = (each.rows / each.rows.sum(axis=1, keepdims=True)).astype(np.float32)[
+                :, None, None
+            ] @ template
+            own.append(each.with_held_rows(to_host(each.held @ (gains[..., None] * products)) + offset))
         mapped.insert(0, np.concatenate(own))
     return reliability(np.stack(mapped, axis=2))
-
-
-def _map_by_basis(spectrum: Spectrum, held: np.ndarray, template: np.ndarray, penalty: Penalty) -> np.ndarray:
-    target, offset = (cast(each, held) for each in spectrum.centred(template))
-    gains = cast(1 / (spectrum.values + spectrum.beside(penalty.of(spectrum)[..., None])), held)
-    mapped = to_host(held @ (gains[..., None] * (spectrum.data.mT @ target)) + offset[..., None, :])
-    return np.where(spectrum.held_rows[:, None, :, None], mapped, np.nan)  # type: ignore[index]
