@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
@@ -142,9 +142,8 @@ class Aligner(Registered, StoredEstimator):
                     NewStore(store, "model", overwrite=overwrite, resume_key=_key(job))
                 )
             check_model_size(job.schedule, new_store)
-            seen = seen_rows(
-                job.subjects
-            )  # it refuses one person under two ids, so it comes before the long work
+            job = _read_if_small(job)
+            seen = seen_rows(job.subjects)  # before the long work, since it refuses one person under two ids
             fit = _driver(job, new_store=new_store, key=tokenize(settings)).run(self._not_kept)
             state = job.method._state(job.subjects, fit.shared)
             if fit.trends:
@@ -182,7 +181,8 @@ class Aligner(Registered, StoredEstimator):
         needs = method.check(source.subjects)._replace(components=None)
         work = schedule(method, needs, source.subjects, source.regions, fitting=False)
         check_model_size(work, None, "Add fewer at a time, and save the model in between.")
-        job, seen = Prepared(method, needs, subjects, regions, source, work), seen_rows(subjects)
+        job = _read_if_small(Prepared(method, needs, subjects, regions, source, work))
+        seen = seen_rows(job.subjects)
 
         frozen = {name: x for name, x in by_region(model.state, method).items() if name not in _EVIDENCE}
         if rows is not None:
@@ -341,6 +341,16 @@ class Aligner(Registered, StoredEstimator):
 
 
 _EVIDENCE = ("reliability", "tuning", "candidate_ridges")  # for a choice; new subjects need none of it
+
+
+def _read_if_small(job: Prepared) -> Prepared:
+    """A fit on data that have been read once, for the leak guard and all tasks, if the schedule says so."""
+    if not job.schedule.reads_first:
+        return job
+    source = replace(job.source, subjects=job.source.subjects.in_memory())
+    return replace(
+        job, source=source, subjects=source.subjects if job.subjects is job.source.subjects else job.subjects
+    )
 
 
 def _driver(job: Prepared, **options: Any) -> Driver:

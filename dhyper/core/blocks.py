@@ -27,7 +27,7 @@ from dask.sizeof import sizeof
 from distributed import Future, futures_of
 
 from dhyper.core.arrays import Array, to_host
-from dhyper.core.tasks import active_client, built
+from dhyper.core.tasks import active_client, built, persist
 from dhyper.core.workers import DURABLE_BYTES, send
 from dhyper.store.study import block_width
 
@@ -129,10 +129,23 @@ def gather(blocks: list[Block], columns: np.ndarray) -> np.ndarray:
     return np.concatenate(parts, axis=-1)[..., np.argsort(order, kind="stable")]
 
 
-def read_once(source: Stream) -> Stream:
-    """The same blocks, each loaded by one task for all the tasks that want it."""
-    block = cache(lambda index: delayed(_loaded)(source.block(index)))
-    return Stream(block, tuple(np.diff(source.edges)), source.n_rows, held=True, on_card=source.on_card)
+def in_memory(sources: list[Stream]) -> list[Stream]:
+    """The same blocks, read now, and kept in this process or on the workers."""
+    kept = iter(
+        persist(
+            [delayed(_loaded)(block) for source in sources for block in source.blocks()], "Reading the data"
+        )
+    )
+    return [
+        Stream(
+            [next(kept) for _ in source.edges[1:]].__getitem__,
+            tuple(np.diff(source.edges)),
+            source.n_rows,
+            held=active_client() is not None,
+            on_card=source.on_card,
+        )
+        for source in sources
+    ]
 
 
 def _loaded(block: Block) -> Block:

@@ -72,7 +72,7 @@ class Driver:
     ) -> None:
         self._method, self._needs, self._regions, self._schedule = method, needs, regions, schedule
         self._frozen, self._new_store, self._key = frozen, new_store, key
-        self._subjects, self._reading = subjects, subjects.read_once() if schedule.reads_first else subjects
+        self._subjects = subjects
         places = [
             *(int(span[0].numbers[0]) for span in schedule.spans),
             *(wide.number for wide in schedule.wide),
@@ -201,9 +201,9 @@ class Driver:
         """Arrives as a subject's BlockReader, and its columns of the regions' voxels, unless those are the same."""
         voxels = np.concatenate([batch.voxels for batch in batches])
         if not self._regions.overlap:
-            return [self._reading.reader(index, voxels), None]
+            return [self._subjects.reader(index, voxels), None]
         columns, shared = self._columns[index]
-        return [self._reading.reader(index, columns[voxels]), shared]
+        return [self._subjects.reader(index, columns[voxels]), shared]
 
     # Wide regions
 

@@ -13,7 +13,7 @@ from dask.delayed import Delayed
 from dask.tokenize import tokenize
 
 from dhyper.core.arrays import Array, floating, keep, namespace, spread, to_host
-from dhyper.core.blocks import Block, Stream, fetch, fetch_rows, load_each, read_once, stream, streams
+from dhyper.core.blocks import Block, Stream, fetch, fetch_rows, in_memory, load_each, stream, streams
 from dhyper.core.products import column_means, levelled
 from dhyper.core.survey import plain_arrays, scan_id, stray_error, survey
 from dhyper.core.tasks import built
@@ -132,9 +132,9 @@ class Subjects:
     def with_rows(self, has_time: np.ndarray) -> "Subjects":
         return replace(self, coords=self.coords.assign_coords(has_time=(_DIMS[:2], has_time)))
 
-    def read_once(self) -> "Subjects":
-        """The same, but each block is read by a task of its own, and is held until all that use it are done."""
-        return replace(self, data=[read_once(source) for source in self.data])
+    def in_memory(self) -> "Subjects":
+        """The same, with all blocks read now, and kept where tasks run."""
+        return replace(self, data=in_memory(self.data))
 
     @cached_property
     def _masks(self) -> dict[int, Delayed]:

@@ -62,11 +62,11 @@ class Summary:
     def spectrum(self) -> "Spectrum":
         raise NotImplementedError
 
-    def coarse_spectrum(self) -> "Spectrum":
-        """The spectrum in float32, with the held-out rows on its basis: `held` is HX'U."""
-        spectrum = self.spectrum()
-        basis = single(spectrum.data)
-        return replace(spectrum, data=basis, held=single(self.mapped(basis)), held_factor=basis)
+    def held_out_spectrum(self, *, coarse: bool) -> "Spectrum":
+        """The spectrum with the held-out rows on its basis, so that `held` is HX'U. If `coarse`, both are float32."""
+        spectrum, precision = self.spectrum(), single if coarse else double
+        basis = precision(spectrum.data)
+        return replace(spectrum, data=basis, held=precision(self.mapped(spectrum.data)), held_factor=basis)
 
     def dense(self) -> Array:
         """K, in float64."""
@@ -210,9 +210,9 @@ class Factor(Summary):
     def spectrum(self) -> "Spectrum":
         return self._spectrum
 
-    def coarse_spectrum(self) -> "Spectrum":
-        if self.held_factor is not self.data:
-            return super().coarse_spectrum()
+    def held_out_spectrum(self, *, coarse: bool) -> "Spectrum":
+        if not coarse or self.held_factor is not self.data:
+            return super().held_out_spectrum(coarse=coarse)
         values, axes = eigen(self._covariance, precision=FACTOR_NOISE)
         basis = single(self.data) @ single(axes * to_power(values, -0.5)[..., None, :])
         held = single(self.held) @ single(axes * values[..., None, :] ** 0.5)

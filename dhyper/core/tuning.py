@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from dhyper.core.arrays import by_kind, join_padded, like, namespace, single, to_host
+from dhyper.core.arrays import Array, by_kind, cast, join_padded, like, namespace, single, to_host
 from dhyper.core.group import Group
 from dhyper.core.holdout import LEAST_HELD_ROWS, Split, information, reliability, splits
-from dhyper.core.linalg import orthonormal, random_basis, refine_basis
+from dhyper.core.linalg import orthonormal, random_basis, refine_basis, to_power
 from dhyper.core.method import DEFAULT_COMPONENTS, Choice, join_arrays
 from dhyper.core.summary import MOST_RIDGE, Penalty, Spectrum, Summary, side_by_side
 from dhyper.core.template import later_template, row_weights
@@ -149,8 +149,7 @@ def _is_coarse(penalties: Sequence[Penalty]) -> bool:
 
 def _spectra(summary: Summary, variant: Variant | None, coarse: bool) -> Spectrum:
     """The decomposition that all penalties share."""
-    summary = variant(summary) if variant else summary
-    return summary.coarse_spectrum() if coarse else summary.spectrum()
+    return (variant(summary) if variant else summary).held_out_spectrum(coarse=coarse)
 
 
 def _try_penalties(
@@ -211,10 +210,16 @@ def _itself(summary: Summary) -> Summary:
     return summary
 
 
-def _map_held_out(summary: Summary, template: np.ndarray, penalty: Penalty) -> np.ndarray:
-    target, offset = summary.centred(template)
-    mapped = summary.mapped(summary.solve(target, penalty.of(summary))) + offset[..., None, :]
-    return summary.with_held_rows(to_host(single(mapped)))
+def _map_held_out(spectrum: Spectrum, template: np.ndarray, penalty: Penalty) -> np.ndarray:
+    target, offset = spectrum.centred(template)
+    return _by_ridge(spectrum, spectrum.data.mT @ cast(target, spectrum.data), penalty, to_host(offset))
+
+
+def _by_ridge(spectrum: Spectrum, products: Array, penalty: Penalty, offset: np.ndarray) -> np.ndarray:
+    """The held-out rows under the ridge map, HX'(K + eps I)^-1 G, from the products U'G."""
+    gains = to_power(spectrum.values + spectrum.beside(penalty.of(spectrum)[..., None]), -1)
+    mapped = to_host(spectrum.held @ (cast(gains, products)[..., None] * products))
+    return spectrum.with_held_rows((mapped + offset[..., None, :].astype(mapped.dtype)).astype(np.float32))
 
 
 def _scored(mapped: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -238,14 +243,11 @@ def _iterated(
             inner = joined.mT @ basis
         basis, inner = refine_basis(joined, weights, basis, inner, _DEGREE)
         template, own, start = to_host(basis[..., :k]) * scale.astype(np.float32), [], 0
-        for each in spectra:  # its rows of `inner` are U'G, so H X'(K + eps I)^-1 G is one small product
+        for each in spectra:  # its rows of `inner` are U'G
             n_subjects, n_regions, width = each.values.shape
             stretch = inner[:, start : (start := start + n_subjects * width), :k]
             products = xp.permute_dims(xp.reshape(stretch, (n_regions, n_subjects, width, k)), (1, 0, 2, 3))
-            gains = single(1 / (each.values + each.beside(penalty.of(each)[..., None])))
-            offset = (each.rows / each.rows.sum(axis=1, keepdims=True)).astype(np.float32)[
-                :, None, None
-            ] @ template
-            own.append(each.with_held_rows(to_host(each.held @ (gains[..., None] * products)) + offset))
+            offset = (each.rows / each.rows.sum(axis=1, keepdims=True) @ template).swapaxes(0, 1)
+            own.append(_by_ridge(each, products, penalty, offset))
         mapped.insert(0, np.concatenate(own))
     return reliability(np.stack(mapped, axis=2))

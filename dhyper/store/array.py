@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import dask.array as da
@@ -143,7 +144,7 @@ class StoredArray:
             return self._read_chunk(corner)[tuple(slice(0, part.stop - part.start) for part in key)]
         if self.native and not all((self.store / name).exists() for name in self._files(key)):
             raise FileNotFoundError("it is missing")
-        return np.asarray(self._zarr().oindex[key] if key else self._zarr()[()])
+        return np.asarray(_opened(self).oindex[key] if key else _opened(self)[()])
 
     def _whole_chunk(self, key: tuple[Index, ...]) -> list[int] | None:
         for part, size, length in zip(key, self.chunks, self.shape, strict=True):
@@ -196,6 +197,12 @@ class StoredArray:
 
     def damaged(self, name: str, cause: Exception | str) -> StoreError:
         return StoreError(f"{self.store / name} is damaged ({cause}). Restore the store or make it again.")
+
+
+@lru_cache(maxsize=256)
+def _opened(array: StoredArray) -> zarr.Array:
+    """Opening an array takes as long as reading a small chunk. A store's stamp changes whenever its arrays do."""
+    return array._zarr()
 
 
 def _touched(part: Index, length: int, size: int) -> Iterable[int]:
