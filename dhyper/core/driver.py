@@ -112,6 +112,8 @@ class Driver:
             for each in results
         ]
         shared, own = assemble(results, self._method, self._subjects, self._regions, self._new_store, least)
+        for number, text in self._method.warnings_of_maps(self._subjects.ids, own):
+            by_region.setdefault(int(self._regions.ids[number]), []).append(text)
         return Fit(shared, own, by_region, trends)
 
     def _job(self, group: list[int]) -> Job:

@@ -1,10 +1,11 @@
 """What an aligner tells the driver: a few functions on arrays, each for a whole stack of regions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+import xarray as xr
 
 from dhyper.core.arrays import Array, first_columns, join_padded, to_host
 from dhyper.core.group import Group
@@ -30,6 +31,7 @@ class Needs(NamedTuple):
     linear: bool = True  # False if a subject's summary becomes time by time, however few its voxels
     in_groups: bool = True  # whether many subjects may be solved in groups, which are then merged
     tunes: bool = False  # whether `choose` is costly, so that neighbouring searchlights share a choice
+    by_subject: bool = False  # whether a subject's work is so costly that a single region is always wide
     rounds: int = 0  # about how often `solve` refines the template, for `plan`
     library_bytes: int = 0  # of what its tasks import beyond NumPy, SciPy and scikit-learn, for `plan`
 
@@ -107,6 +109,10 @@ class Method:
 
     def inspect_newcomers(self, group: Group, choice: Choice) -> None:
         """Warn of new subjects who do not suit what was chosen."""
+
+    def warnings_of_maps(self, ids: list[str], own: xr.Dataset) -> Iterable[tuple[int, str]]:
+        """Warnings by a region's position, from the model's arrays of these subjects, whom `map` cannot name."""
+        return ()
 
     def apply(self, products: np.ndarray, norms: np.ndarray, own: Mapping[str, np.ndarray]) -> np.ndarray:
         """One subject's new rows in the shared space, less the offset, as (region, time, component).

@@ -75,6 +75,7 @@ def schedule(
         is_wide = (needed > budget) | (
             n * n_times * sizes > (BATCH_CELLS / 2 if regions.dim else ONE_TASK_CELLS)
         )
+    is_wide |= needs.by_subject and regions.dim is None
     if not regions.overlap:
         routes = [
             route_of(n_times, size, needs.rank, exact=needs.exact, longest=_longest(needs))
