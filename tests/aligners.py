@@ -81,7 +81,7 @@ ALIGNERS = [
 ]
 
 ALIGNERS = [e for e in ALIGNERS if e.build]
-if False:
+if find_spec("torch"):
     _deep = partial(dhyper.DeepHyperalignment, n_components=K, ridge=0.5, n_rounds=2, hidden_layers=(8,))
     ALIGNERS.append(Entry("deep", _deep, None, maps=False))
 

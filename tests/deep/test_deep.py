@@ -10,18 +10,20 @@ import numpy as np
 import pytest
 from aligners import TEST, TRAIN, K, Reads, assert_close, planted, rows, with_gaps
 from click.testing import CliRunner
+from dense import subspace_error
 from distributed import get_task_stream
 from scipy.io import loadmat
 
 import dhyper
 from dhyper.cli.main import main
-from dhyper.core.group import Group, refine_whitened
-from dhyper.core.shelf import Shelf, Shelves
-from dhyper.core.summary import Penalty, from_voxel_side
-from dhyper.deep import backend, member, network, rounds
+from dhyper.core import schedule
+from dhyper.core.group import Group
+from dhyper.core.summary import Factor, Penalty
+from dhyper.deep import backend, network
+from dhyper.deep.hyperalignment import JointTraining
 
 torch = pytest.importorskip("torch")
-STORED = Path(__file__).parent / "fixtures/format-1/deep.zip"
+STORED = Path(__file__).parents[1] / "fixtures/format-1/deep.zip"
 
 
 def deep(**parameters):
@@ -47,15 +49,32 @@ def align(store, out, *options):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-def bent(seed, n_times=700):
+def bent(seed, n_times=700, n_subjects=3):
     """Three time courses, which each subject bends in its own way before mixing them into voxels."""
     random = np.random.default_rng(seed)
     signal = random.standard_normal((n_times, K))
     return [
         np.tanh(signal @ random.normal(size=(K, 6)) + random.normal(size=6)) @ random.normal(size=(6, 20))
         + random.normal(0, 0.3, (n_times, 20))
-        for _ in range(3)
+        for _ in range(n_subjects)
     ]
+
+
+def group_of(xs, present):
+    """One small region, from each subject's centred (present row, voxel) data."""
+    sizes = np.array([[x.shape[1]] for x in xs])
+    data = np.zeros((len(xs), 1, present.shape[1], sizes.max()))
+    for padded, x, own in zip(data, xs, present, strict=True):
+        padded[0, own, : x.shape[1]] = x
+    classes, run = np.full(present.shape, -1), np.zeros(present.shape[1], int)
+    summary = Factor(data, rows=present, classes=classes, n_voxels=sizes, energy=(data**2).sum(axis=(2, 3)))
+    ids = list("abc")[: len(xs)]
+    return Group(ids, present, classes, run, sizes, sizes, sizes, [summary], None, np.arange(1))
+
+
+def trainers_of(group, model):
+    objective = network.Objective(network.Training.of(model), Penalty(0.5), model.residual, 0)
+    return [network.Trainer(group.summaries[0].spectrum(), i, 0, objective) for i in range(len(group.ids))]
 
 
 class Problem:
@@ -68,22 +87,20 @@ class Problem:
         self.xs = [
             x[own] - x[own].mean(axis=0, dtype=float) for x, own in zip(data.values(), self.rows, strict=True)
         ]
-        self.spectra = [from_voxel_side(x, own) for x, own in zip(self.xs, self.rows, strict=True)]
-        self.recipe = member.Recipe(network.Training.of(deep()), Penalty(0.5), residual, 0)
-        self.members = [member.Member(each, self.recipe) for each in self.spectra]
-        shelf = Shelf(dict(zip(data, self.spectra, strict=True)), 0)
-        group = Group(shelf, Shelves(), self.rows, np.full(self.rows.shape, ""), None, None, None)
-        self.rounds = rounds.Rounds(group, self.recipe, K, None, exact=True)
+        group, self.residual = group_of(self.xs, self.rows), residual
+        self.trainers = trainers_of(group, deep(residual=residual))
+        self.joint = JointTraining(group, self.trainers[0].objective, K, None)
         for _ in range(2):
-            self.rounds.advance("")
+            self.joint.advance("")
+        [self.networks] = self.joint.networks
 
     def solve(self, networks):
         """The least objective over the template and all maps, and that template."""
         total, counts = np.zeros((self.rows.shape[1],) * 2), self.rows.sum(axis=0)
-        for x, own, one, net in zip(self.xs, self.rows, self.members, networks, strict=True):
+        for x, own, one, net in zip(self.xs, self.rows, self.trainers, networks, strict=True):
             h = one.output(net)
             f, penalties = h - h.mean(axis=0), [0.01 * len(x)] * K
-            if self.recipe.residual:
+            if self.residual:
                 f, penalties = np.hstack([x, f]), [0.5 * (x**2).sum() / min(x.shape)] * x.shape[1] + penalties
             total[np.ix_(own, own)] += f @ np.linalg.solve(f.T @ f + np.diag(penalties), f.T)
         shares = np.maximum(counts, 1) ** -0.5
@@ -96,23 +113,23 @@ class Problem:
 @pytest.mark.parametrize("residual", [True, False])
 def test_template_and_loss_match_a_dense_solution(residual):
     problem = Problem(residual)
-    loss, template = problem.solve(problem.rounds._networks)
-    assert problem.rounds.losses[-1] == pytest.approx(loss, rel=1e-6)
-    assert_close(np.abs(problem.rounds.template), np.abs(template), 1e-6)
+    loss, template = problem.solve(problem.networks)
+    assert problem.joint.losses[-1] == pytest.approx(loss, rel=1e-6)
+    assert_close(np.abs(problem.joint.template), np.abs(template), 1e-6)
 
 
 @pytest.mark.parametrize("residual", [True, False])
 def test_the_gradient_agrees_with_finite_differences(residual):
     """Steps hold the template and the maps fixed, and the differences solve for them again."""
     problem = Problem(residual)
-    first, *others = problem.rounds._networks
-    one, layers = problem.members[0], [each.astype(float) for each in first.layers]
-    template = problem.rounds.template[one.rows]
+    first, *others = problem.networks
+    one, layers = problem.trainers[0], [each.astype(float) for each in first.layers]
+    template = problem.joint.template[one.rows]
     target, output = template - template.mean(axis=0), one.output(first)
-    found = one.solve(output, target)
+    found = one.regress(output, target)
     base = found.linear - output.mean(axis=0) @ found.output_map
     leaves = [torch.tensor(each, requires_grad=True) for each in layers]
-    loss = member.alignment_loss(target, base, found.output_map, torch.tensor)
+    loss = network.alignment_loss(target, base, found.output_map, torch.tensor)
     value = loss(network.forward(leaves, torch.tensor(one.inputs), "tanh"), slice(None))
     counts = problem.rows.sum(axis=0)
     gradients = torch.autograd.grad(value * len(target) / counts[counts > 0].mean(), leaves)
@@ -133,12 +150,12 @@ def test_transform_is_the_network_that_was_trained(activation, residual):
     data = planted((20, 130))
     model = deep(activation=activation, residual=residual).fit(data)
     x = data["b"].astype(float)
-    recipe = member.Recipe(network.Training.of(model), Penalty(0.5), residual, 0)
-    one, template = member.Member(from_voxel_side(x, np.full(90, True)), recipe), model.template_.values
+    [one] = trainers_of(group_of([x - x.mean(axis=0)], np.full((1, 90), True)), model)
+    template = model.template_.values
     net = one.start(K)
     for _ in range(2):
-        net = one.step(net, template, np.full(90, ""))
-    assert_close(model.transform(data).sel(subject="b"), one.solve(one.output(net), template).fitted, 1e-3)
+        net = one.step(net, template)
+    assert_close(model.transform(data).sel(subject="b"), one.regress(one.output(net), template).fitted, 1e-3)
 
 
 @pytest.mark.parametrize("constraint", ["template", "subject"])
@@ -150,12 +167,12 @@ def test_no_rounds_is_the_linear_method(constraint):
 
 def test_under_the_subject_constraint_the_template_is_the_mean():
     problem = Problem(residual=True)
-    template = refine_whitened(problem.rounds.features(), problem.rounds.template, Penalty(0.5))
+    template = problem.joint.refined_template()
     total = np.zeros_like(template)
-    for x, one, net in zip(problem.xs, problem.members, problem.rounds._networks, strict=True):
-        weights = one.weights(net, template, whiten=True)
-        mapped = member.finish((6, 5), "tanh", x @ x.T @ weights.forward, weights.extras["network"][1])
-        total[one.rows] += mapped + weights.offset
+    for x, one, net in zip(problem.xs, problem.trainers, problem.networks, strict=True):
+        forward, *layers = one.stored(net, template, whiten=True)
+        mapped = network.apply_stored(x @ x.T @ forward[one.rows], *layers, (6, 5), "tanh")
+        total[one.rows] += mapped + template[one.rows].mean(axis=0)
     assert_close(total / np.maximum(problem.rows.sum(axis=0), 1)[:, None], template)
 
 
@@ -210,6 +227,66 @@ def test_a_network_for_each_region(store):
     shared = dhyper.PiecewiseAlignment(deep()).fit(study).transform(study)
     region = dhyper.select(study, regions=2)
     assert_close(shared[..., K:], deep().fit(region).transform(region))
+
+
+@pytest.mark.parametrize("parameters", [{}, {"constraint": "subject"}, {"residual": False}])
+def test_regions_of_different_sizes_are_each_fitted_as_if_alone(tmp_path, parameters):
+    """The first two share a stack, with 2 and 3 components. The last subject is added to the stored model."""
+    study = dhyper.from_arrays(
+        planted((106,) * 3), tmp_path / "study.zarr", region=np.repeat([1, 2, 3], [2, 4, 100])
+    )
+    first, new = study.isel(subject=[0, 1]), study.isel(subject=[2])
+    with pytest.warns(dhyper.DataWarning, match="In region 1: The rank is 2"):
+        dhyper.PiecewiseAlignment(deep(**parameters)).fit(first, store=tmp_path / "model.zarr")
+    model = dhyper.load_model(tmp_path / "model.zarr").add_subjects(new)
+    shared = model.transform(study).compute()
+    for region, k in {1: 2, 2: K, 3: K}.items():
+        own = [dhyper.select(each, regions=region) for each in (first, new, study)]
+        alone = deep(n_components=k, **parameters).fit(own[0]).add_subjects(own[1])
+        expected = alone.transform(own[2]).values
+        assert_close(shared[..., shared["component_region"] == region], expected, 1e-3)
+        assert_close(model.estimators_[region].transform(own[2]), expected, 1e-3)
+        assert_close(model.estimators_[region].loss_curve_, alone.loss_curve_)
+
+
+@pytest.mark.slow
+def test_each_region_chooses_its_rounds(tmp_path):
+    data = [np.hstack(pair) for pair in zip(bent(0, 300), planted((20,) * 3, 300).values(), strict=True)]
+    study = dhyper.from_arrays(data, tmp_path / "study.zarr", region=np.repeat([1, 2], 20))
+    estimator = deep(n_rounds="auto", hidden_layers=(32,))
+    fitted = dhyper.PiecewiseAlignment(estimator).fit(study).estimators_
+    assert fitted[1].n_rounds_ > fitted[2].n_rounds_ == 0
+    for region, own in fitted.items():
+        alone = estimator.fit(dhyper.select(study, regions=region))
+        for name in ("validation_curve_", "reliability_"):
+            np.testing.assert_allclose(getattr(own, name), getattr(alone, name), rtol=1e-3)
+
+
+@pytest.mark.parametrize("constraint", ["template", "subject"])
+def test_groups_of_subjects_train_a_template_like_everyones(tmp_path, monkeypatch, constraint):
+    study = dhyper.from_arrays(bent(0, 150, 16), tmp_path / "study.zarr", region=np.ones(20, int))
+
+    def fit(n_rounds):
+        estimator = deep(hidden_layers=(32,), n_rounds=n_rounds, constraint=constraint)
+        return dhyper.PiecewiseAlignment(estimator).fit(study)
+
+    together, linear = fit(3), fit(0)
+    monkeypatch.setattr(schedule, "MOST_SUBJECTS", 8)
+    monkeypatch.setattr(schedule, "BATCH_CELLS", 2**15)
+    grouped = fit(3)
+    assert grouped.estimators_[1].solver_ == "incremental"
+    assert grouped.estimators_[1].n_rounds_ == 3
+    errors = [subspace_error(each.template_.values, together.template_.values) for each in (grouped, linear)]
+    assert errors[0] < 0.5 * errors[1]
+
+
+def test_divergence_in_a_region_names_it_and_the_new_subject(store, monkeypatch):
+    study, sound = dhyper.open_study(store), network.train_round
+    model = dhyper.PiecewiseAlignment(deep()).fit(study.isel(subject=[0, 1]))
+    monkeypatch.setattr(network, "train_round", lambda *a: sound(*a[:3], a[3]._replace(learning_rate=1e20)))
+    with pytest.warns(dhyper.DataWarning, match="In region 1: Training diverged for subject 'c' in round 1"):
+        model.add_subjects(study.isel(subject=[2]))
+    assert list(model.warnings_) == [1, 2]
 
 
 def test_the_command(store, tmp_path):
