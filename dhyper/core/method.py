@@ -13,6 +13,7 @@ from dhyper.core.linalg import left_singular, with_fixed_signs
 from dhyper.core.subjects import Subjects
 from dhyper.core.summary import Summary
 from dhyper.errors import check_count
+from dhyper.store.model_schema import blank
 
 DEFAULT_COMPONENTS = 50
 
@@ -170,17 +171,3 @@ def join_arrays(places: list[np.ndarray], choices: list[Choice], n_regions: int)
         for place, values in given:
             joined[name][(place, *map(slice, values.shape[1:]))] = values
     return joined
-
-
-def blank(name: str, kind: np.dtype) -> float:
-    """What pads one of a model's arrays: zero for those that are multiplied or added, and else NaN."""
-    is_measure = name in (
-        "ridge",
-        "epsilon",
-        "reliability",
-        "tuning",
-        "candidate_ridges",
-        "losses",
-        "validation",
-    )
-    return np.nan if is_measure and kind.kind == "f" else 0

@@ -17,7 +17,7 @@ from dask import delayed
 from dask.delayed import Delayed
 
 from dhyper.core.arrays import cast, keep, like, to_host
-from dhyper.core.method import Method, blank
+from dhyper.core.method import Method
 from dhyper.core.products import levelled
 from dhyper.core.regions import Regions
 from dhyper.core.subjects import BlockReader, Subjects
@@ -25,6 +25,7 @@ from dhyper.core.tasks import active_client, compute, in_own_threads, share
 from dhyper.store.array import StoredArray
 from dhyper.store.checkpoints import read_arrays, write_arrays
 from dhyper.store.location import Location
+from dhyper.store.model_schema import blank
 from dhyper.store.new_store import NewStore
 from dhyper.store.study import block_width
 
