@@ -186,6 +186,7 @@ def _check_room(folder: Location, old: set[str], new: Sequence[str]) -> None:
     """Refuse to put a file where something stands that is not among `old`, or to write through a link."""
     if folder.is_local:
         found = [name for name in new if (folder / name).is_link() or (folder / name).exists()]
+        found = [name for name in found if name in old or not _holds_only(folder, name, old)]
         found += [name for name in folders_of(new) if (folder / name).is_link() or (folder / name).is_file()]
     else:
         tops = {name.partition("/")[0] for name in new}.intersection(folder.entries())
@@ -194,6 +195,12 @@ def _check_room(folder: Location, old: set[str], new: Sequence[str]) -> None:
         raise FileExistsError(
             f"{folder / foreign[0]} is not dhyper's, so it is left alone. Move it, or use another path."
         )
+
+
+def _holds_only(folder: Location, name: str, old: set[str]) -> bool:
+    """Whether this is a folder of old files, as where the old array of a name had more dimensions than the new."""
+    inside = [] if (folder / name).is_link() or (folder / name).is_file() else (folder / name).files()
+    return bool(inside) and all(f"{name}/{file}" in old for file in inside)
 
 
 def finish_interrupted(store: Location) -> None:
