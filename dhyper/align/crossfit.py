@@ -155,7 +155,10 @@ class _SharedFold:
             warn(message)
         found = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
         shared = xr.Dataset({name: (method.dims.get(name, ()), values[0]) for name, values in found.items()})
-        estimator._model, estimator._method = Model({}, method._state(subjects, shared), []), method
+        estimator._model, estimator._method = (
+            Model(method._settings(), method._state(subjects, shared), []),
+            method,
+        )
 
         mapped = group.each(method.map_held_out, solution.template, choice, own=solution.own)
         by_id = dict(zip(group.ids, group.compute(mapped, "Mapping held-out rows"), strict=True))

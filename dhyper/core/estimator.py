@@ -1,7 +1,6 @@
 """The base of estimators whose fit can be saved to a store and loaded from it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 from dhyper.errors import InputError
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
+from dhyper.store.model_schema import Settings
 from dhyper.store.new_store import NewStore
 
 
@@ -28,7 +28,7 @@ class StoredEstimator(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
         return self._model
 
-    def _settings(self, **stored_as: object) -> dict[str, Any]:
+    def _settings(self, **stored_as: object) -> Settings:
         """A model's settings. `stored_as` has the JSON form of any parameter that needs one."""
         given = self.get_params(deep=False) | stored_as
         plain = {name: each.item() if isinstance(each, np.generic) else each for name, each in given.items()}

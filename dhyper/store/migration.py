@@ -56,7 +56,7 @@ def from_format_1(settings: Json, stored: Mapping[str, StoredArray]) -> tuple[Js
 def _whole_brain(settings: Json, stored: Mapping[str, StoredArray]) -> Arrays:
     shared = {name: _loaded(array) for name, array in stored.items() if "subject" not in array.dims}
     own: Arrays = {name: array for name, array in stored.items() if "subject" in array.dims}
-    changed = {name: _loaded(stored[name]) for name in ("network", "n_rounds") if name in own}
+    changed: Variables = {name: _loaded(stored[name]) for name in ("network", "n_rounds") if name in own}
     name = "rows" if "rows" in own else "maps"
     changed[name] = xr.Variable(stored[name].dims, stored[name].lazy((1, *stored[name].chunks[1:])))
     same = {name: array for name, array in own.items() if name not in changed}
@@ -109,7 +109,7 @@ def _shared(settings: Json, old: Variables) -> Variables:
 
 
 def _choice(facts: Json) -> Json:
-    choice = {
+    choice: Json = {
         name: np.nan if facts[name] is None else facts[name] for name in ("ridge", "epsilon") if name in facts
     }
     if "rank" in facts:
@@ -151,7 +151,8 @@ def _edges(length: int, nbytes: float) -> list[int]:
 def _block(name: str, layout: _Layout, length: int, read: Reader) -> np.ndarray:
     block = np.full((length, *layout.shape), blank(name, layout.dtype), layout.dtype)
     for rows, values in read(name):
-        block[(rows, *map(slice, values.shape[1:]))] = values
+        corner = tuple(slice(size) for size in values.shape[1:])
+        block[(slice(None), *corner)][rows] = values
     return block
 
 

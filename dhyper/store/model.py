@@ -7,7 +7,7 @@ are one Dataset, and saving the model is writing that.
 
 import json
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import dask.array as da
 import dask.local
@@ -37,7 +37,7 @@ class Model(NamedTuple):
     state: xr.Dataset
     parts: list[xr.Dataset]
     source: Location | None = None  # the store that its first part reads from
-    live: Mapping[str, object] | None = None  # the user's code, by subject, which is not stored
+    live: Mapping[str, Any] | None = None  # the user's code, by subject, which is not stored
 
     def to_dataset(self) -> xr.Dataset:
         """All of the model, as it is stored. Large arrays are lazy, so nothing is read or copied."""
@@ -83,7 +83,7 @@ def _join(name: Hashable, pieces: Sequence[xr.Variable], sizes: Mapping[Hashable
     padded = []
     for piece in (each.to_base_variable() for each in pieces):
         short = {dim: (0, sizes[dim] - n) for dim, n in piece.sizes.items() if n < sizes.get(dim, 0)}
-        fill = np.array(blank(str(name), piece.dtype), piece.dtype)[()]
+        fill = np.array(blank(str(name), piece.dtype), piece.dtype).item()
         padded.append(piece.pad(short, constant_values=fill) if short else piece)
     return padded[0] if len(padded) == 1 else xr.Variable.concat(padded, "subject")
 

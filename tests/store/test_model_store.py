@@ -12,7 +12,7 @@ from aligners import Reads, assert_close, only, planted, regularized
 
 import dhyper
 from dhyper import InputError, RegularizedHyperalignment, StoreError, load_model
-from dhyper.align import summarised
+from dhyper.core import driver
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def stop(*_):
 def stopped_fit(study, store, monkeypatch, **options):
     """A fit that is interrupted between its two passes."""
     with monkeypatch.context() as patch:
-        patch.setattr(summarised, "make_maps", stop)
+        patch.setattr(driver, "assemble", stop)
         with pytest.raises(KeyboardInterrupt):
             regularized().fit(study, store=store, **options)
 
