@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import xarray as xr
@@ -25,7 +25,7 @@ from dhyper.core.quality import NO_ROW_ID
 from dhyper.core.regions import Regions, atlas_of
 from dhyper.core.subjects import BlockReader, Subjects, as_subjects
 from dhyper.core.tasks import active_client, persist, share, tree
-from dhyper.errors import InputError, TooLargeError, held_warnings, listing, warn
+from dhyper.errors import InputError, StoreError, TooLargeError, held_warnings, listing, warn
 from dhyper.guard.marks import seen_rows
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model
@@ -35,6 +35,10 @@ from dhyper.store.schema import NO_SCAN
 _LEAST = 3  # regions, and time points
 _SPAN_VOXELS = 65536
 _FOLDS = 5
+
+Weights = (
+    np.ndarray | Future | None
+)  # one subject's (time, target) array; None if its data are not to be read
 
 
 class ConnectivityAlignment(Aligner):
@@ -88,7 +92,7 @@ class ConnectivityAlignment(Aligner):
     @property
     def warnings_(self) -> dict[int, list[str]]:
         """What each region's fit warned of, if the estimator is piecewise."""
-        return self.estimator_.warnings_  # type: ignore[union-attr]
+        return self.estimator_.warnings_
 
     @property
     def reliability_(self) -> xr.DataArray:
@@ -117,8 +121,7 @@ class ConnectivityAlignment(Aligner):
         model, series = self._fitted, self._as_subjects(X)
         if known := sorted(set(series.ids) & set(self.subjects_)):
             raise InputError(f"The model has subject {listing(known)} already. Select the new ones.")
-        if not model.state["n_components"].dims:  # a piecewise estimator checks this itself
-            check_atlas(model, series)
+        check_atlas(model, series)
         profiles = _read_profiles(series, np.array(model.settings["targets"], np.int32))
         with _about_profiles():
             return super().add_subjects(profiles)
@@ -144,7 +147,8 @@ class ConnectivityAlignment(Aligner):
         return as_subjects(X, ragged=True)
 
     def _regions(self, subjects: Subjects, model: Model | None) -> Regions:
-        return (self._unfitted() if model is None else self.estimator_)._regions(subjects, model)
+        with held_warnings():  # of another atlas, which add_subjects has told of already
+            return (self._unfitted() if model is None else self.estimator_)._regions(subjects, model)
 
     def _with_regions(self, state: xr.Dataset, job: Prepared) -> xr.Dataset:
         return self._unfitted()._with_regions(state, job)
@@ -172,7 +176,7 @@ class ConnectivityAlignment(Aligner):
         self, model: Model, job: Prepared, fit: Fit, seen: Mapping[str, Any], *, lazy: bool
     ) -> Model:
         """The maps are those of the profiles. The means, the offsets and the rows seen are those of the time series."""
-        assert isinstance(profiles := job.subjects, _Profiles)
+        profiles = cast(_Profiles, job.subjects)
         sizes = {"subject": len(profiles.ids), **model.state["n_components"].sizes}
         sizes["component"] = fit.own.sizes["component"]
         offset = xr.Variable(tuple(sizes), np.broadcast_to(0.0, tuple(sizes.values())))
@@ -190,6 +194,8 @@ def _about_profiles() -> Iterator[None]:
     try:
         with held_warnings() as messages:
             yield
+    except StoreError:
+        raise
     except InputError as error:
         raise type(error)(f"{preface}{error}") from None
     for message in messages:
@@ -237,7 +243,10 @@ def _read_profiles(series: Subjects, targets: np.ndarray) -> _Profiles:
     )
 
 
-def _as_profiles(series: Subjects, targets: np.ndarray, has_target: np.ndarray, weights: list) -> _Profiles:
+def _as_profiles(
+    series: Subjects, targets: np.ndarray, has_target: np.ndarray, weights: list[Weights]
+) -> _Profiles:
+    """The subjects whose profiles are the products of their time series with their `weights`."""
     dims, n = ("subject", "time"), targets.size
     coords = series.coords.drop_dims("time").assign_coords(
         time=targets,
@@ -258,7 +267,7 @@ def _as_profiles(series: Subjects, targets: np.ndarray, has_target: np.ndarray, 
 
 def _average_regions(
     series: Subjects, target_of: np.ndarray, n_targets: int
-) -> tuple[list[np.ndarray | Future], np.ndarray, np.ndarray]:
+) -> tuple[list[Weights], np.ndarray, np.ndarray]:
     """Each subject's weights over time, which a cluster keeps; its voxels' means; and which targets it has."""
     results, shared, run = [], share(target_of), series.coords["run"].values
     for index, source in enumerate(series.data):
@@ -306,9 +315,7 @@ def _means_and_targets(totals: tuple[np.ndarray, ...], weights: np.ndarray) -> t
 class _ProfileStream(Stream):
     """One subject's (target, voxel) profiles. Each block is made from the time series when it is loaded."""
 
-    def __init__(
-        self, subjects: Subjects, index: int, weights: np.ndarray | Future | None, n_targets: int
-    ) -> None:
+    def __init__(self, subjects: Subjects, index: int, weights: Weights, n_targets: int) -> None:
         source = subjects.data[index]
         widths = tuple(np.diff(source.edges).tolist())
         super().__init__(

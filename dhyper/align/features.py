@@ -4,6 +4,7 @@ A feature map needs all voxels of a region at once. So a task takes either all r
 whole brain and of very wide regions, a block of rows.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ import dask
 import dask.array as da
 import numpy as np
 from dask import delayed
+from dask.delayed import Delayed
 from dask.tokenize import tokenize
 
 from dhyper.align.feature_maps import (
@@ -41,6 +43,10 @@ FEATURE_GRID = '{"kind": "features"}'
 SAMPLE_CELLS = 2**25  # the most that a transformer is fitted on, whatever the workers
 BLOCK_BYTES = 32 * 2**20
 KEPT_BYTES = 256 * 2**20  # features up to this size are computed once, and not for each pass
+_BYTES_PER_CELL = 64  # that a task needs for all rows of a region
+
+# For each region, at least one column of every block of the data that holds part of it.
+Columns = Mapping[int, Sequence[int] | np.ndarray]
 
 
 class RegionMap(NamedTuple):
@@ -69,9 +75,8 @@ def fit_maps(
 ) -> tuple[list[dict[int, FittedMap]], np.ndarray]:
     """Each subject's maps for the regions at these positions, by id; and the (subject, voxel) means. One pass."""
     sizes = {number: int(regions.sizes[number]) for number in numbers.tolist()}
-    runs = batch_regions(
-        sizes, SAMPLE_CELLS / 16 / subjects.has_time.shape[1]
-    )  # so few that all rows are used
+    # Regions share a task only if they are so small together that all rows are used.
+    runs = batch_regions(sizes, SAMPLE_CELLS / 16 / subjects.has_time.shape[1])
     members = [share({int(regions.ids[number]): regions.voxels(number) for number in run}) for run in runs]
     columns = [np.sort(np.concatenate([regions.voxels(number) for number in run])) for run in runs]
     fitted: list[dict[int, FittedMap]] = [{} for _ in subjects.ids]
@@ -163,42 +168,46 @@ def feature_stream(
     index: int,
     own: FittedSubject,
     maps: list[RegionMap],
-    columns: Mapping[int, Sequence[int] | np.ndarray] | None,
+    columns: Columns | None,
 ) -> Stream:
     """One subject's (time, feature) array. The maps see the fitted voxels, in their fitted order.
 
-    With an atlas, `columns` names for each region at least one column of every block that holds part of it.
+    The whole brain has no `columns`.
     """
-    source, n_times = subjects.data[index], subjects.has_time.shape[1]
     vectors = [own.whole(name) for name in ("voxel_id", "input_mean", "voxel_region")]
     inputs = delayed(_Inputs)(model_columns(subjects, index, own), *vectors)
     if columns is not None:
-        n_voxels = dict(
-            zip(
-                *np.unique(fetch(own.part.arrays["voxel_region"].data[own.position]), return_counts=True),
-                strict=True,
-            )
-        )
-        widths = {number: max(each.n_slots, n_voxels.get(each.region, 0)) for number, each in enumerate(maps)}
-        if 64 * n_times * max(widths.values()) <= task_budget():
-            runs = [
-                [maps[number] for number in run] for run in batch_regions(widths, BLOCK_BYTES / 8 / n_times)
-            ]
-            sizes, blocks = tuple(sum(each.n_slots for each in run) for run in runs), []
-            for run, stop, size in zip(runs, np.cumsum(sizes).tolist(), sizes, strict=True):
-                needed = np.concatenate([columns.get(each.region, []) for each in run]).astype(int)  # type: ignore[arg-type]
-                reader = subjects.reader(index, needed)
-                blocks.append(delayed(_region_block)(reader, inputs, share(run), stop - size, stop))
-            return Stream(blocks.__getitem__, sizes, n_times, held=source.held, on_card=False)
+        n_voxels = Counter(fetch(own.part.arrays["voxel_region"].data[own.position]).tolist())
+        widths = [max(each.n_slots, n_voxels[each.region]) for each in maps]
+        if _BYTES_PER_CELL * subjects.has_time.shape[1] * max(widths) <= task_budget():
+            return _by_regions(subjects, index, inputs, maps, widths, columns)
+    return _by_rows(subjects, index, inputs, maps)
 
-    width, shared = sum(each.n_slots for each in maps), share(maps)
-    by_rows = stream(
-        _as_array(source, n_times, np.float32).T.rechunk(
-            (-1, max(BLOCK_BYTES // (8 * max(source.n_voxels, width)), 1))
-        )
-    )
-    about = subjects.ids[index], subjects.has_time[index], subjects.coords["time"].values
-    tasks = [[delayed(_row_block)(block, *about, inputs, shared)] for block in by_rows.blocks()]
+
+def _by_regions(
+    subjects: Subjects,
+    index: int,
+    inputs: Delayed,
+    maps: list[RegionMap],
+    widths: list[int],
+    columns: Columns,
+) -> Stream:
+    n_times, blocks, edges = subjects.has_time.shape[1], [], [0]
+    for numbers in batch_regions(dict(enumerate(widths)), BLOCK_BYTES / 8 / n_times):
+        run = [maps[number] for number in numbers]
+        needed = np.concatenate([columns.get(each.region or 0, []) for each in run]).astype(int)
+        edges.append(edges[-1] + sum(each.n_slots for each in run))
+        blocks.append(delayed(_region_block)(subjects.reader(index, needed), inputs, share(run), *edges[-2:]))
+    sizes = tuple(np.diff(edges).tolist())
+    return Stream(blocks.__getitem__, sizes, n_times, held=subjects.data[index].held, on_card=False)
+
+
+def _by_rows(subjects: Subjects, index: int, inputs: Delayed, maps: list[RegionMap]) -> Stream:
+    source, times, width = subjects.data[index], subjects.coords["time"].values, sum(x.n_slots for x in maps)
+    step = max(BLOCK_BYTES // (8 * max(source.n_voxels, width)), 1)
+    by_rows = stream(_as_array(source, times.size, np.float32).T.rechunk((-1, step)))
+    about = subjects.ids[index], subjects.has_time[index], times, inputs, share(maps)
+    tasks = [[delayed(_row_block)(block, *about)] for block in by_rows.blocks()]
     chunks = (tuple(np.diff(by_rows.edges).tolist()), (width,))
     return stream(lazy_array("features", np.array(tasks, object), chunks, np.float64))
 

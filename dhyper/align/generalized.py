@@ -100,6 +100,8 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
     # Fitting
 
     def _source(self, subjects: Subjects, regions: Regions, model: Model | None) -> Source:
+        if model is not None and not model.live:  # it was loaded, perhaps without its feature map
+            self._restore_first(model)
         wanted = (regions.sizes > 0) & (True if model is None else model.state["n_components"].values > 0)
         fitted, means = features.fit_maps(self.feature_map, subjects, regions, np.flatnonzero(wanted))
         if model is None:  # a region that only one subject has is left out

@@ -122,11 +122,19 @@ def test_another_device_changes_nothing(models, rest, study, on_device):
         assert_close(clone(model).fit(moved).transform(study), model.transform(study))
 
 
-@pytest.mark.parametrize(("kind", "passes"), [("whole", 3), ("piecewise", 2)])
-def test_passes(kind, passes, rest):
+@kinds
+def test_small_regions_take_two_passes(kind, rest):
     reads = Reads(rest.chunk(subject=1, voxel=20))
     ConnectivityAlignment(KINDS[kind]).fit(reads.study).transform(reads.study)
-    assert reads.passes == passes
+    assert reads.passes == 2
+
+
+def test_a_wide_region_takes_three_passes_and_changes_nothing(models, rest, study, monkeypatch, tmp_path):
+    monkeypatch.setattr("dhyper.core.schedule.ONE_TASK_CELLS", 0)
+    reads = Reads(rest.chunk(subject=1, voxel=20))
+    model = ConnectivityAlignment(KINDS["whole"]).fit(reads.study, store=tmp_path / "model.zarr")
+    assert reads.passes == 3
+    assert_close(model.transform(study), models["whole"].transform(study))
 
 
 @kinds
@@ -165,6 +173,7 @@ def test_refusals(rest, small):
         (regularized(n_components=6), rest, "a region for each row.* rank is at most 5"),
         (dhyper.KernelHyperalignment(), rest, "linear maps"),
         (PiecewiseAlignment(dhyper.GeneralizedHyperalignment()), rest, "linear maps"),
+        (dhyper.SearchlightAlignment(), rest, "searchlights are not supported"),
     ]:
         with pytest.raises(InputError, match=cause):
             ConnectivityAlignment(inner).fit(given)

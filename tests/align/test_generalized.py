@@ -1,20 +1,30 @@
 """GeneralizedHyperalignment, beyond what test_aligners.py asks of every aligner."""
 
+import dask
 import numpy as np
 import pytest
-from aligners import TEST, TRAIN, K, assert_close, planted, regularized, rows, with_gaps
-from sklearn.base import clone
+from aligners import TEST, TRAIN, K, assert_close, bent, planted, regularized, rows, with_gaps
+from regional import components
+from sklearn.base import BaseEstimator, clone
 from sklearn.decomposition import PCA, KernelPCA
 from sklearn.kernel_approximation import Nystroem, RBFSampler
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import PolynomialFeatures, StandardScaler
-from sklearn.random_projection import SparseRandomProjection
+from sklearn.preprocessing import FunctionTransformer, PolynomialFeatures, StandardScaler
 
 import dhyper
 from dhyper.errors import DataWarning, InputError
 
 DATA = planted((8, 12))
 FIT, LATER = rows(DATA, TRAIN), rows(DATA, TEST)
+
+
+class LearnsCode(BaseEstimator):
+    def fit(self, x):
+        self.function_ = bent
+        return self
+
+    def transform(self, x):
+        return self.function_(x)
 
 
 def generalized(feature_map=None, **parameters):
@@ -86,8 +96,8 @@ def test_a_wrong_or_absent_feature_map_is_refused(right, wrong, baseline, tmp_pa
             dhyper.load_model(tmp_path / "model.zarr", feature_map=feature_map)
 
 
-def test_saving_warns_of_a_transformer_that_learns_more_than_numbers(tmp_path):
-    model = generalized(SparseRandomProjection(6, random_state=0)).fit(FIT)
+def test_saving_warns_of_a_transformer_that_learns_code(tmp_path):
+    model = generalized(LearnsCode()).fit(FIT)
     with pytest.warns(DataWarning, match="Keep this model's feature_maps_"):
         model.save(tmp_path / "model.zarr")
     loaded = dhyper.load_model(tmp_path / "model.zarr", feature_map=model.feature_maps_)
@@ -134,10 +144,82 @@ def test_loading_with_other_parameters_warns(tmp_path):
         dhyper.load_model(tmp_path / "model", feature_map=RBFSampler(gamma=1, random_state=0))
 
 
-def test_a_piecewise_model_that_cannot_be_loaded_warns(tmp_path):
-    data = {subject: x[:, :8] for subject, x in FIT.items()}
-    study = dhyper.from_arrays(data, tmp_path / "study", region=[1, 2] * 4)
+REGION = np.array([1, 2, 3] * 4 + [0, 2])
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """Three regions. Subject c lacks the third, and b a voxel of the first."""
+    data = planted((14,) * 4)
+    data["c"][:, REGION == 3] = data["b"][:, 0] = np.nan
+    store = tmp_path_factory.mktemp("generalized") / "study.zarr"
+    return dhyper.from_arrays(data, store, region=REGION, standardize=False).load()
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"KEPT_BYTES": 0, "BLOCK_BYTES": 4000}, {"_BYTES_PER_CELL": 2**60, "BLOCK_BYTES": 4000}],
+    ids=["kept", "made for each pass", "by rows"],
+)
+def test_each_region_is_aligned_as_if_alone(limits, study, monkeypatch):
+    train, test = study.isel(time=TRAIN), study.isel(time=TEST)
+    for name, value in limits.items():
+        monkeypatch.setattr(f"dhyper.align.features.{name}", value)
+    with pytest.warns(DataWarning, match="In region 3: Subject 'c' has no voxel that varies"):
+        model = dhyper.PiecewiseAlignment(generalized(PolynomialFeatures())).fit(train.chunk(voxel=5))
+    shared = model.transform(test.chunk(voxel=5)).compute()
+    assert components(shared, 3).sel(subject="c").isnull().all()
+    for region, who in [(1, list("abcd")), (3, list("abd"))]:
+        own_train, own_test = (dhyper.select(x.sel(subject=who), regions=[region]) for x in (train, test))
+        expected = generalized(PolynomialFeatures()).fit(own_train).transform(own_test)
+        assert_close(components(shared, region).sel(subject=who), expected)
+        assert_close(model.estimators_[region].transform(own_test), expected)
+
+
+def test_a_piecewise_model_adds_a_subject_with_more_features_and_is_stored(study, tmp_path):
+    train, test = (dhyper.select(study.isel(time=rows), regions=[1, 2]) for rows in (TRAIN, TEST))
+    maps = {"a": np.tanh, "b": np.tanh, "c": np.tanh, "d": bent}
+    model = dhyper.PiecewiseAlignment(generalized(maps)).fit(train.sel(subject=list("abc")))
+    model.add_subjects(train.sel(subject=["d"])).save(tmp_path / "model.zarr")
+    loaded = dhyper.load_model(tmp_path / "model.zarr", feature_map=maps)
+    train, test, shared = (
+        dhyper.select(train, regions=[2]),
+        dhyper.select(test, regions=[2]),
+        loaded.transform(test),
+    )
+    alone = generalized(maps).fit(train.sel(subject=list("abc"))).add_subjects(train.sel(subject=["d"]))
+    assert_close(components(shared, 2), alone.transform(test))
+    assert_close(loaded.estimators_[2].transform(test), alone.transform(test))
+
+
+def test_each_region_gets_its_own_transformer_back(study, tmp_path):
+    study, newcomer = study.sel(subject=list("ab")), study.sel(subject=["d"])
+    transformer = make_pipeline(FunctionTransformer(bent), KernelPCA(5, kernel="rbf", gamma=0.01))
+    model = dhyper.PiecewiseAlignment(generalized(transformer)).fit(study, store=tmp_path / "model.zarr")
+    loaded = dhyper.load_model(tmp_path / "model.zarr", feature_map=transformer)
+    assert_close(loaded.transform(study), model.transform(study))
+    without_code = dhyper.load_model(tmp_path / "model.zarr")
+    for call, data in [(without_code.transform, study), (without_code.add_subjects, newcomer)]:
+        with pytest.raises(InputError, match="not the one that subject 'a' was fitted with"):
+            call(data)
+
+
+def test_a_piecewise_model_that_cannot_be_loaded_warns(study, tmp_path):
     with pytest.warns(DataWarning, match="stored model will not transform"):
-        dhyper.PiecewiseAlignment(generalized(KernelPCA(5, kernel="rbf"))).fit(
-            study, store=tmp_path / "model"
+        dhyper.PiecewiseAlignment(generalized(LearnsCode())).fit(
+            study.sel(subject=list("abd")), store=tmp_path / "model"
         )
+
+
+def test_constant_features_in_a_region_are_refused(study):
+    flat_in_2 = generalized(lambda x: x * (x.shape[1] != 5))
+    with pytest.raises(InputError, match="In region 2: no feature of subject 'a' varies"):
+        dhyper.PiecewiseAlignment(flat_in_2).fit(study)
+
+
+def test_a_cluster_changes_no_region(study, client, monkeypatch):
+    study, model = study.sel(subject=list("abd")), dhyper.PiecewiseAlignment(generalized(PCA(4)))
+    with dask.config.set(scheduler="synchronous"):
+        expected = clone(model).fit(study).transform(study).compute()
+    monkeypatch.setattr("dhyper.align.features.KEPT_BYTES", 0)
+    assert_close(model.fit(study.chunk(voxel=5)).transform(study), expected)
