@@ -20,7 +20,7 @@ from dhyper.core.decompose import checked_scale
 from dhyper.core.group import Group
 from dhyper.core.inspection import inspect
 from dhyper.core.lags import trends
-from dhyper.core.linalg import power, squares
+from dhyper.core.linalg import power, squares, to_power
 from dhyper.core.method import Choice, Method, Needs, Solution, Weights, as_solution, join_arrays
 from dhyper.core.regions import Batch, stacks
 from dhyper.core.series import Series
@@ -292,8 +292,12 @@ def _fit_stack(
     by_member["used"] = np.array(
         [(own.varies if job.dim == "searchlight" else own.present)[voxels] for own in present]
     )
+    by_region = own_arrays(weights, len(present))
+    if job.dim == "searchlight":  # the slope of the mapped training rows on the template, <XR, G> / <G, G>
+        products = (by_member["maps"] * by_member["anatomy"].astype(float)).sum(axis=(2, 3))
+        by_region["slope"] = products * to_host(to_power(squares(weights.target), -1))
     by_member = {name: values[:, stack.members >= 0] for name, values in by_member.items()}
-    return group, shared, _of_all(own_arrays(weights, len(present)), stack.who), _of_all(by_member, stack.who)
+    return group, shared, _of_all(by_region, stack.who), _of_all(by_member, stack.who)
 
 
 def _summarise(
