@@ -1,6 +1,7 @@
 """Searchlight hyperalignment."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,8 @@ from dhyper.align.base import Aligner, Prepared, check_min_coverage, described
 from dhyper.align.one_region import BaseAligner, one_region
 from dhyper.align.orthogonal import ProcrustesHyperalignment
 from dhyper.align.voxels import voxel_coords
-from dhyper.core.blocks import fetch_rows
+from dhyper.core.blocks import fetch, fetch_rows
+from dhyper.core.driver import Fit
 from dhyper.core.matching import check_voxels, find_subjects
 from dhyper.core.overlap import SearchlightMaps
 from dhyper.core.regions import Regions
@@ -34,7 +36,8 @@ class SearchlightAlignment(Aligner, method="searchlight"):
     the coordinates of its data. A voxel that is absent or was not fitted is NaN there, and False in `has_voxel`.
 
     In each searchlight the estimator finds a template G and maps R_i. Its components go back to the searchlight's
-    voxels by the rotation B = polar(G' mean X_i), so neighbours agree in orientation, and the local map is R_i B.
+    voxels by the rotation B = polar(G' mean X_i), so neighbours agree in orientation. The local map is g R_i B, where
+    the gain g puts the mapped rows on the scale of G, so neighbours agree in scale too, whatever their ridges.
 
     Parameters
     ----------
@@ -197,6 +200,13 @@ class SearchlightAlignment(Aligner, method="searchlight"):
         }
         return super()._with_regions(state, job).assign_coords(coords)
 
+    def _with_subjects(
+        self, model: Model, job: Prepared, fit: Fit, seen: Mapping[str, Any], *, lazy: bool
+    ) -> Model:
+        if not model.parts:
+            model = model._replace(state=_with_gains_and_weights(model.state, fit.own))
+        return super()._with_subjects(model, job, fit, seen, lazy=lazy)
+
     def _checked_part(self, part: xr.Dataset, job: Prepared, model: Model) -> xr.Dataset:
         """The part with the voxels that were fitted. Warns of those that could not be."""
         regions, ids = _searchlights_of(model), job.subjects.ids
@@ -217,11 +227,8 @@ class SearchlightAlignment(Aligner, method="searchlight"):
                 f"{_by_subject(ids, lost)}. They are NaN in the shared space."
             )
         in_mask = np.array([np.isin(regions.ids, own) for own in fetch_rows(part["voxel_id"].data)])
-        if (
-            constant := (in_mask & (np.array(counts) == 0) & (model.state["n_components"].values > 0)).sum(
-                axis=1
-            )
-        ).any():
+        unfitted = in_mask & (np.array(counts) == 0) & (model.state["n_components"].values > 0)
+        if (constant := unfitted.sum(axis=1)).any():
             warn(
                 f"Some searchlights are constant, and have nothing to align: {_by_subject(ids, constant)}. "
                 "The others are fitted. searchlights_ shows which."
@@ -229,6 +236,21 @@ class SearchlightAlignment(Aligner, method="searchlight"):
         return part.assign(
             has_voxel=(_DIMS[::2], has_voxel), n_fitted=(("subject", "searchlight"), np.array(counts))
         )
+
+
+def _with_gains_and_weights(state: xr.Dataset, fitted: xr.Dataset) -> xr.Dataset:
+    """What the subjects of the fit settle for later ones too. A voxel that none of them had gets no weight.
+
+    A ridge shrinks the mapped rows, so a neighbour with a smaller one would drown them. The gain undoes that.
+    """
+    slopes, voxels = fetch(fitted["slope"].data), state["member_voxel"].values
+    total = slopes.sum(axis=0)
+    gain = np.count_nonzero(slopes, axis=0) / np.where(total > 0, total, np.inf)
+    in_template = np.zeros(state.sizes["template_voxel"], bool)
+    for used in fetch_rows(fitted["has_member"].data):
+        in_template[voxels[used]] = True
+    weights = state["member_weight"].values * in_template[voxels]
+    return state.assign(gain=("searchlight", gain)).assign_coords(member_weight=("member", weights))
 
 
 def _searchlights_of(model: Model) -> Regions:

@@ -35,6 +35,7 @@ class SearchlightMaps:
         self._shared = [share(batch) for batch in self._batches]
         source = along_first(state["to_voxels"].data)
         self._to_voxels = [read_entries(source, batch.slots) for batch in self._batches]
+        self._gains = state["gain"].values if "gain" in state else np.ones(len(regions))
 
     def apply(
         self,
@@ -47,11 +48,12 @@ class SearchlightMaps:
     ) -> da.Array:
         """The lazy (subject, time, voxel) array. `into` has each subject's column of every voxel there, or -1."""
         by_subject, sources = [], self._regions.columns(subjects.coords)
+        gains = [share(self._gains[batch.numbers]) for batch in self._batches]
         for index, (own, columns, outputs) in enumerate(zip(fitted, sources, into, strict=True)):
             offset = "inverse_offset" if inverse and "inverse_offset" in own.part.arrays else "offset"
             shared, parts = share(columns), []
-            for batch, task_batch, to_voxels in zip(
-                self._batches, self._shared, self._to_voxels, strict=True
+            for batch, task_batch, to_voxels, gain in zip(
+                self._batches, self._shared, self._to_voxels, gains, strict=True
             ):
                 arrays = {
                     "maps": own.entries("patterns" if inverse else "maps", "member", batch.slots),
@@ -60,7 +62,7 @@ class SearchlightMaps:
                     "to_voxels": to_voxels,
                 }
                 reader = subjects.reader(index, columns[batch.voxels])
-                parts.append(delayed(_map_batch)(task_batch, reader, shared, arrays, inverse))
+                parts.append(delayed(_map_batch)(task_batch, reader, shared, arrays, gain, inverse))
             by_subject.append(self._added(parts, outputs, n_columns, subjects.has_time[index]))
         return self._array("bold" if inverse else "shared", by_subject, n_columns)
 
@@ -78,15 +80,18 @@ class SearchlightMaps:
     def sparse(self, own: FittedSubject, n_cells: int) -> csr_array:
         """The weighted sum of one subject's maps, indexed by `voxel_id`."""
         total, ids = csr_array((n_cells, n_cells), dtype=np.float32), np.asarray(self._regions.voxel_id)
+        arrays = [own.part.arrays[name].data[own.position] for name in ("maps", "has_member")]
+        arrays.append(self._state["to_voxels"].data)
         for batch in self._batches:
             stretch = slice(batch.slots.min(), batch.slots.max() + 1)
-            arrays = own.part.arrays["maps"].data[own.position], self._state["to_voxels"].data
-            maps, to_voxels = (fetch(array[stretch])[batch.slots - stretch.start] for array in arrays)
+            maps, used, to_voxels = (fetch(array[stretch])[batch.slots - stretch.start] for array in arrays)
+            maps = _scaled(maps, batch, self._gains[batch.numbers])
+            to_voxels = to_voxels * (batch.weights * used)[:, None]
             voxels, entries = ids[batch.voxels][batch.members], []
             for _, members in stacks(
                 batch.sizes, np.arange(batch.ids.size), _STACK_CELLS / batch.sizes.max()
             ):
-                values = _padded(maps, members) @ _padded(to_voxels * batch.weights[:, None], members).mT
+                values = _padded(maps, members) @ _padded(to_voxels, members).mT
                 light, row, column = np.nonzero(values)
                 entries.append(
                     (values[light, row, column], voxels[members[light, row]], voxels[members[light, column]])
@@ -122,19 +127,29 @@ class SearchlightMaps:
         return lazy_array(name, blocks, chunks, np.float32)
 
 
+def _scaled(maps: np.ndarray, batch: Batch, gains: np.ndarray) -> np.ndarray:
+    """(member, component) maps, each times its searchlight's gain."""
+    return maps * np.repeat(gains, batch.sizes).astype(np.float32)[:, None]
+
+
 def _padded(values: np.ndarray, members: np.ndarray) -> np.ndarray:
     """(member, component) values as (region, member, component), with zeros for the padding."""
     return values[members] * (members >= 0)[..., None]
 
 
 def _map_batch(
-    batch: Batch, reader: BlockReader, columns: np.ndarray, arrays: Mapping[str, Read], inverse: bool
+    batch: Batch,
+    reader: BlockReader,
+    columns: np.ndarray,
+    arrays: Mapping[str, Read],
+    gains: np.ndarray,
+    inverse: bool,
 ) -> np.ndarray:
     """What a batch adds to each of its voxels, as (voxel, time). An absent voxel counts as its mean."""
     [series] = read_series(reader, [columns[batch.voxels]])
     maps, mean, offset, to_voxels = (arrays[name]() for name in ("maps", "mean", "offset", "to_voxels"))
     width = min(maps.shape[1], to_voxels.shape[1])
-    first, second = (to_voxels, maps) if inverse else (maps, to_voxels)
+    first, second = (to_voxels, maps) if inverse else (_scaled(maps, batch, gains), to_voxels)
     first, second, offset = first[:, :width], second[:, :width] * batch.weights[:, None], offset[:, :width]
     # The series are centred on their own means, which keeps a large baseline out of the float32 products.
     shift = (series.mean[batch.members] - (0 if inverse else mean)) * series.present[batch.members]
@@ -154,10 +169,8 @@ def _map_batch(
 
 def _template_batch(batch: Batch, template: Read, to_voxels: Read) -> np.ndarray:
     templates, back = template(), to_voxels() * batch.weights[:, None]
-    width, total = (
-        min(templates.shape[2], back.shape[1]),
-        np.zeros((batch.voxels.size, templates.shape[1]), np.float32),
-    )
+    width = min(templates.shape[2], back.shape[1])
+    total = np.zeros((batch.voxels.size, templates.shape[1]), np.float32)
     for regions, members in stacks(batch.sizes, np.arange(batch.ids.size), _STACK_CELLS / templates.shape[1]):
         _add_members(
             total, batch, members, _padded(back[:, :width], members) @ templates[regions, :, :width].mT
