@@ -1,60 +1,142 @@
-"""Searchlight hyperalignment in plain loops over dense (time, voxel) arrays, with NaN in the absent cells."""
+"""Searchlight alignment in plain loops over dense (time, voxel) arrays, with NaN in the absent cells.
+
+Any estimator of dense.py or dense_family.py that has linear maps is fitted in each searchlight.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import orthogonal_procrustes
+from dense import polar, present
+from dense_family import Discriminant, Orthogonal
+from scipy.spatial.distance import cdist
+
+
+class Procrustes(Orthogonal):
+    """With as many components as the subject of lowest rank has."""
+
+    def __init__(self, n_iter=3):
+        super().__init__(None, n_iter=n_iter, every_dimension=True)
+
+    def iterate(self, xs, own, n, g):
+        """The start has G'NG = mean(N) I. Its size shows in the offsets of subjects who lack rows."""
+        return super().iterate(xs, own, n, g * np.sqrt(n.mean()))
+
+
+class Light(NamedTuple):
+    inside: np.ndarray  # a mask of its voxels
+    weights: np.ndarray  # over all voxels
+    model: object
+    back: np.ndarray  # (component, voxel)
+    gain: float
+    voxels: dict  # each subject's mask of the voxels that were fitted
 
 
 class Searchlights:
-    def __init__(self, distances, radius, spacing=None, n_iter=3):
-        centres = []
+    """`estimator(centre)` gives the unfitted estimator of the searchlight around that voxel."""
+
+    def __init__(self, distances, radius, spacing=None, estimator=lambda centre: Procrustes()):
+        self.centres = []
         for voxel in range(len(distances)):
-            if (distances[centres, voxel] >= (spacing or radius) - 1e-6).all():
-                centres.append(voxel)
-        weights = np.maximum(1 - distances[centres] / radius, 0)
-        self.weights, self.inside = weights / weights.sum(axis=0), distances[centres] <= radius + 1e-6
-        self.centres, self.n_iter = centres, n_iter
-        self.maps, self.back, self.mean, self.offset, self.scale = {}, {}, {}, {}, {}
+            if (distances[self.centres, voxel] >= (spacing or radius) - 1e-6).all():
+                self.centres.append(voxel)
+        self.distances, self.radius, self.estimator = distances, radius, estimator
 
-    def fit(self, data):
-        lonely = sum(np.isfinite(x).any(axis=1).astype(int) for x in data.values()) < 2
-        data = {subject: np.where(lonely[:, None], np.nan, x) for subject, x in data.items()}
-        self.template = _mean([x - _mean(x) for x in data.values()])
-        for _ in range(self.n_iter - 1):
-            self.add_subjects(data)
-            self.template = _mean([self._mapped(subject, x, 1) for subject, x in data.items()])
-        return self.add_subjects(data)
-
-    def add_subjects(self, data):
-        for subject, x in data.items():
-            rows = np.isfinite(x).any(axis=1) & np.isfinite(self.template).any(axis=1)
-            mean, offset = _mean(x[rows]), _mean(self.template[rows])
-            used = np.isfinite(mean + offset)
-            x, target = (np.nan_to_num(each) for each in (x[rows] - mean, self.template[rows] - offset))
-            maps, back, energy = *np.zeros((2, used.size, used.size)), np.zeros(used.size)
-            for weights, inside in zip(self.weights, self.inside & used, strict=True):
-                if inside.any():
-                    rotation = orthogonal_procrustes(x[:, inside], target[:, inside])[0]
-                    maps[np.ix_(inside, inside)] += rotation * weights[inside]
-                    back[np.ix_(inside, inside)] += rotation.T * weights[inside]
-                    energy[inside] += weights[inside] * ((x[:, inside] @ rotation) ** 2).sum(axis=0)
-            self.scale[subject] = np.sqrt(energy / np.where(used, ((x @ maps) ** 2).sum(axis=0), np.nan))
-            self.maps[subject], self.back[subject] = maps, back
-            self.mean[subject], self.offset[subject] = np.where(used, mean, np.nan), offset
+    def fit(self, data, labels=None):
+        self.lights = []
+        for centre in self.centres:
+            inside = self.distances[centre] <= self.radius + 1e-6
+            voxels, local = _local(data, inside)
+            if len(local) < 2:
+                continue
+            model = self.estimator(centre).fit(local, labels)
+            anatomy, slopes = np.zeros((model.template.shape[1], inside.size)), []
+            for name in local:
+                x, target = model.subjects[name].x, _target(model, name)
+                anatomy[:, voxels[name]] += target.T @ x
+                slopes.append(np.sum(x @ model.maps[name] * target) / np.sum(target**2))
+            known = np.any(list(voxels.values()), axis=0)
+            anatomy[:, known] = polar(anatomy[:, known])
+            weights = np.maximum(1 - self.distances[centre] / self.radius, 0) * known
+            self.lights.append(Light(inside, weights, model, anatomy, 1 / np.mean(slopes), voxels))
+        total = sum(light.weights for light in self.lights)
+        self.lights = [own._replace(weights=own.weights / np.where(total, total, 1)) for own in self.lights]
+        self.template = sum(_template(own.model) @ own.back * own.weights for own in self.lights)
+        self.template[:, total == 0] = np.nan
         return self
 
-    def _mapped(self, subject, x, scale):
-        found = np.nan_to_num(x - self.mean[subject]) @ self.maps[subject] * scale + self.offset[subject]
-        return np.where(np.isnan(x - self.mean[subject]), np.nan, found)
+    def add_subjects(self, data, labels=None):
+        for light in self.lights:
+            voxels, local = _local(data, light.inside)
+            light.model.add_subjects(local, labels)
+            light.voxels.update(voxels)
+        return self
+
+    def map(self, name):
+        """(voxel, voxel)."""
+        total = np.zeros(self.distances.shape)
+        for light in self._of(name):
+            total[light.voxels[name]] += light.gain * light.model.maps[name] @ light.back * light.weights
+        return total * self._fitted(name)
 
     def transform(self, data):
-        return np.array([self._mapped(subject, x, self.scale[subject]) for subject, x in data.items()])
+        """A fitted voxel that is now absent counts as its mean."""
+        shared = []
+        for name, x in data.items():
+            total = np.zeros(x.shape)
+            for light in self._of(name):
+                mean = light.model.subjects[name].mean
+                centred = np.nan_to_num(x[:, light.voxels[name]] - mean)
+                offset = light.model.transform({name: mean[None]})[0]
+                components = light.gain * centred @ light.model.maps[name] + offset
+                total += components @ light.back * light.weights
+            shared.append(np.where(np.isfinite(x) & self._fitted(name), total, np.nan))
+        return np.array(shared)
 
-    def inverse_transform(self, subject, shared):
-        local = np.nan_to_num((shared - self.offset[subject]) / self.scale[subject])
-        found = local @ self.back[subject] + self.mean[subject]
-        return np.where(np.isnan(shared).all(axis=1, keepdims=True), np.nan, found)
+    def inverse_transform(self, shared):
+        return {name: self._to_voxels(name, values) for name, values in shared.items()}
+
+    def _to_voxels(self, name, shared):
+        total = np.zeros(shared.shape)
+        for light in self._of(name):
+            own = light.voxels[name]
+            components = np.nan_to_num(shared) @ light.back.T
+            total[:, own] += light.model.inverse_transform({name: components})[name] * light.weights[own]
+        return np.where(present(shared)[:, None] & self._fitted(name), total, np.nan)
+
+    def _of(self, name):
+        return [light for light in self.lights if name in light.voxels]
+
+    def _fitted(self, name):
+        return sum(light.weights * light.voxels[name] for light in self._of(name)) > 0
 
 
-def _mean(stack):
-    count = np.isfinite(stack).sum(axis=0)
-    return np.nansum(stack, axis=0, dtype=float) / np.where(count, count, np.nan)
+def _local(data, inside):
+    """The voxels that vary in a searchlight, and their data, for each subject who has any."""
+    varying = {name: inside & (np.ptp(x[present(x)], axis=0) > 0) for name, x in data.items()}
+    voxels = {name: own for name, own in varying.items() if own.any()}
+    return voxels, {name: data[name][:, own] for name, own in voxels.items()}
+
+
+def _target(model, name):
+    """The template at the subject's rows, centred. An unlabelled row has none."""
+    one = model.subjects[name]
+    if not isinstance(model, Discriminant):
+        return model.template[one.rows] - model.offset(name)
+    target, labelled = one.y @ model.template, one.y.any(axis=1)
+    return (target - target[labelled].mean(axis=0)) * labelled[:, None]
+
+
+def _template(model):
+    if isinstance(model, Discriminant):
+        return model.template
+    return np.where(model.rows[:, None], model.template, np.nan)
+
+
+def sheet(n, width, *, folded):
+    """A strip of n by `width` vertices, 1 mm apart, flat or folded like a hairpin; and its flat distances."""
+    flat = np.argwhere(np.ones((n, width))).astype(float)
+    along = flat[:, 0]
+    x, z = (np.minimum(along, n - 1 - along), along >= n / 2) if folded else (along, 0 * along)
+    corner = np.flatnonzero((along < n - 1) & (flat[:, 1] < width - 1))[:, None]
+    faces = np.vstack([corner + np.array(each) for each in ([0, 1, width], [1, width + 1, width])])
+    return (np.column_stack([x, flat[:, 1], z]), faces), cdist(flat, flat)

@@ -1,15 +1,14 @@
 """Searchlight hyperalignment, on volumes and on meshes."""
 
-import shutil
-from pathlib import Path
-
 import dask
+import dense
+import dense_family
 import nibabel as nib
 import numpy as np
 import pytest
 import xarray as xr
-from aligners import Reads, assert_close, only, rows, with_gaps
-from dense_searchlight import Searchlights
+from aligners import ALIGNERS, K, Reads, assert_close, classes, only, regularized, rows, with_gaps
+from dense_searchlight import Procrustes, Searchlights, sheet
 from image_files import save
 from nibabel.gifti import GiftiDataArray
 from scipy.io import loadmat
@@ -20,7 +19,7 @@ from surface_files import cortex, dtseries, subcortex
 
 import dhyper
 from dhyper import DataWarning, InputError, LeakError, SearchlightAlignment, TooLargeError, metrics
-from dhyper.core import searchlight_fit, searchlights
+from dhyper.core import driver, overlap, schedule
 from dhyper.core.searchlights import Mesh, on_mesh
 from dhyper.store import geometry
 
@@ -31,10 +30,21 @@ DISTANCES = cdist(POINTS, POINTS)
 TRAIN, TEST = slice(0, 60), slice(60, None)
 
 
+def cut_small(patch):
+    """So that these few voxels make several batches, each of which is read on its own."""
+    patch.setattr(schedule, "BATCH_CELLS", 1000)
+    patch.setattr(overlap, "block_width", lambda *_: 25)
+
+
 @pytest.fixture
-def small_tiles(monkeypatch):
-    """So that these few voxels make several tiles."""
-    monkeypatch.setattr(searchlights, "_TILE_ENTRIES", 1000)
+def small_batches(monkeypatch):
+    cut_small(monkeypatch)
+
+
+@pytest.fixture
+def in_groups(monkeypatch):
+    cut_small(monkeypatch)
+    monkeypatch.setattr(schedule, "MOST_SUBJECTS", 3)
 
 
 def planted(n_times=90, subjects="abcd", *, noise=0.5, signal=1.0, seed=0):
@@ -50,15 +60,23 @@ def planted(n_times=90, subjects="abcd", *, noise=0.5, signal=1.0, seed=0):
     return data
 
 
-def on_grid(data, folder, grid=None):
-    grid = grid or geometry.volume(SHAPE, AFFINE)
-    study = dhyper.from_arrays(data, folder / "study.zarr", standardize=False)
+def graded(subjects="abcd", noise=(0.2, 4)):
+    """The time courses that `classes` labels, in maps that subjects partly share. The noise rises along the grid."""
+    random = np.random.default_rng(0)
+    signal, common = random.standard_normal((300, K)), random.standard_normal((K, len(POINTS)))
+    levels = np.geomspace(*noise, len(POINTS))
+    return {s: random.normal(signal @ random.normal(common), levels).astype(np.float32) for s in subjects}
+
+
+def on_grid(data, folder, **options):
+    grid = geometry.volume(SHAPE, AFFINE)
+    study = dhyper.from_arrays(data, folder / "study.zarr", standardize=False, **options)
     texts = {"geometry": grid, "space_id": geometry.space_id(grid)}
     return study.assign_coords({n: ("subject", np.full(len(data), t, object)) for n, t in texts.items()})
 
 
-def fit(study, **options):
-    return SearchlightAlignment(radius=RADIUS).fit(study.isel(time=TRAIN), **options)
+def fit(study, estimator=None, **options):
+    return SearchlightAlignment(estimator, radius=RADIUS).fit(study.isel(time=TRAIN), **options)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +91,7 @@ def data():
 
 @pytest.fixture(scope="module")
 def study(data, tmp_path_factory):
-    return on_grid(data, tmp_path_factory.mktemp("searchlight"))
+    return on_grid(data, tmp_path_factory.mktemp("searchlight"), label=classes())
 
 
 @pytest.fixture(scope="module")
@@ -89,34 +107,111 @@ def expected(plain, data):
 @pytest.fixture(scope="module")
 def model(study):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(searchlights, "_TILE_ENTRIES", 1000)
+        cut_small(patch)
         return fit(study)
 
 
+@pytest.mark.usefixtures("small_batches")
 def test_matches_the_plain_version(model, study, plain, expected):
-    assert model._fitted.state.sizes["tile"] > 2
+    assert len(model._maps(30)._batches) > 2
+    assert model.ridge_ is None
     assert sorted(model.searchlights_["centre"].values) == plain.centres
-    template = plain.template.copy()
-    template[:15, 5] = np.nanmean(template[:, 5])
-    assert_close(model.template_, template)
+    assert_close(model.template_, plain.template)
     shared = model.transform(study.isel(time=TEST))
     assert (shared.dims, shared.dtype) == (("subject", "time", "voxel"), np.float32)
     assert_close(shared, expected)
     np.testing.assert_array_equal(shared["has_voxel"], np.isfinite(expected).any(axis=1))
 
 
-@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.usefixtures("small_batches")
 def test_a_centre_at_every_voxel_matches_the_plain_version(study, data):
     model = SearchlightAlignment(radius=3, spacing=1, n_iter=2).fit(study.isel(time=TRAIN))
     assert model.searchlights_.sizes["searchlight"] == len(POINTS)
+    plain = Searchlights(DISTANCES, 3, 1, lambda centre: Procrustes(2)).fit(rows(data, TRAIN))
+    assert_close(model.transform(study), plain.transform(data))
+
+
+@pytest.mark.parametrize("entry", [e for e in ALIGNERS if e.maps and e.dense], ids=lambda entry: entry.name)
+def test_any_linear_aligner_matches_the_plain_version(entry, study, data, tmp_path):
+    first, later = (study.sel(subject=list(subjects)) for subjects in ("abc", "d"))
+    fit(first, entry.build()).add_subjects(later.isel(time=TRAIN)).save(tmp_path / "model.zarr")
+    model, train, labels = dhyper.load_model(tmp_path / "model.zarr"), rows(data, TRAIN), classes()[TRAIN]
+    assert model.estimator.get_params() == entry.build().get_params()
+    plain = Searchlights(DISTANCES, RADIUS, estimator=lambda centre: entry.dense())
+    plain.fit(only(train, "abc"), labels).add_subjects(only(train, "d"), labels)
+    shared = model.transform(study).compute()
+    assert_close(shared, plain.transform(data), 1e-3)
+    assert_close(model.template_, plain.template, 1e-3)
+    assert_close(model.sparse_map("d").toarray(), plain.map("d"), 1e-3)
     assert_close(
-        model.transform(study), Searchlights(DISTANCES, 3, 1, 2).fit(rows(data, TRAIN)).transform(data)
+        model.inverse_transform(shared)[0], plain.inverse_transform({"a": shared.values[0]})["a"], 1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("estimator", "plain_estimator"),
+    [
+        (dhyper.RegularizedHyperalignment(), dense.Regularized),
+        (dhyper.LocalDiscriminantHyperalignment(), dense_family.Discriminant),
+        (dhyper.ClassicalHyperalignment(rank=5), lambda k, ridge: dense_family.Classical(k, rank=5)),
+    ],
+    ids=["regularized", "discriminant", "classical"],
+)
+def test_neighbours_share_what_is_tuned(estimator, plain_estimator, tmp_path):
+    data, labels = graded(), classes(300)
+    study = on_grid(data, tmp_path, label=labels)
+    model = SearchlightAlignment(estimator, radius=RADIUS, spacing=3).fit(study)
+    state = model._fitted.state
+    ridges, sizes = np.nan_to_num(state["ridge"].values), state["n_components"].values
+    leaders = model._regions(model._as_subjects(study), None).tuned_as
+    assert np.unique(leaders).size == -(-leaders.size // 8) > 2
+    np.testing.assert_array_equal(ridges, ridges[leaders])
+    np.testing.assert_array_equal(sizes, sizes[leaders])
+    assert model.ridge_ is None or np.unique(model.ridge_).size > 1
+    centres = state["centre"].values.tolist()
+    for leader in np.unique(leaders):
+        alone = clone(estimator).fit(study.isel(voxel=DISTANCES[centres[leader]] <= RADIUS))
+        assert (alone.ridge_ or 0, alone.n_components_) == (ridges[leader], sizes[leader])
+
+    def as_chosen(centre):
+        return plain_estimator(sizes[centres.index(centre)], ridge=ridges[centres.index(centre)])
+
+    plain = Searchlights(DISTANCES, RADIUS, 3, as_chosen).fit(data, labels)
+    assert_close(model.transform(study), plain.transform(data), 2e-3)
+
+
+def test_the_scale_does_not_depend_on_the_ridge(tmp_path):
+    """Or else a searchlight with a small ridge would drown its neighbours."""
+    study = on_grid(graded(), tmp_path)
+    for ridge in (0.01, 1000):
+        model = SearchlightAlignment(regularized(ridge=ridge, n_components=1), radius=RADIUS).fit(study)
+        mean, template = model.transform(study).mean("subject").values, model.template_.values
+        np.testing.assert_allclose((mean * template).sum(axis=0) / (template**2).sum(axis=0), 1, atol=0.1)
+
+
+@pytest.mark.parametrize("name", ["regularized", "tuned", "procrustes", "ldha"])
+def test_many_subjects_in_groups(name, tmp_path, request):
+    """Only the regularized merge is exact. Other groups each find a template, and those are merged."""
+    estimator = {
+        "regularized": regularized(),
+        "tuned": dhyper.RegularizedHyperalignment(n_components=K),
+        "procrustes": None,
+        "ldha": dhyper.LocalDiscriminantHyperalignment(ridge=0.5),
+    }[name]
+    study = on_grid(with_gaps(graded(subjects="abcdefg", noise=(0.3, 0.3))), tmp_path, label=classes(300))
+    model = SearchlightAlignment(estimator, radius=RADIUS)
+    at_once = clone(model).fit(study).transform(study).compute()
+    request.getfixturevalue("in_groups")
+    assert len(model._prepare(model._as_subjects(study)).schedule.groups) == 3
+    shared = model.fit(study, store=tmp_path / "model.zarr").transform(study).compute()
+    np.testing.assert_array_equal(shared.isnull(), at_once.isnull())
+    error = float(((shared - at_once) ** 2).sum() / (at_once**2).sum()) ** 0.5
+    assert error < (1e-3 if name == "regularized" else 0.1)
 
 
 def test_sparse_map_is_the_transform(model, plain):
     found = model.sparse_map("b")
-    assert_close(found.toarray(), np.nan_to_num(plain.maps["b"] * plain.scale["b"]))
+    assert_close(found.toarray(), plain.map("b"))
     assert DISTANCES[found.nonzero()].max() <= 2 * RADIUS
     assert not hasattr(model, "maps_")
 
@@ -125,22 +220,22 @@ def test_inverse_matches_the_plain_version(model, study, plain, expected):
     shared = model.transform(study.isel(time=TEST))
     found = model.inverse_transform(shared)
     assert found.chunks
-    assert_close(found, [plain.inverse_transform(*each) for each in zip("abcd", expected, strict=True)])
+    assert_close(found, list(plain.inverse_transform(dict(zip("abcd", expected, strict=True))).values()))
     moved = model.inverse_transform(shared.sel(subject=["b"]).assign_coords(subject=["a"]))
-    assert_close(moved[0], plain.inverse_transform("a", expected[1]))
+    assert_close(moved[0], plain.inverse_transform({"a": expected[1]})["a"])
     found = model.inverse_transform(model.template_.expand_dims(subject=["c"]))
-    assert_close(found[0], plain.inverse_transform("c", model.template_.values))
+    assert_close(found[0], plain.inverse_transform({"c": model.template_.values})["c"])
     with pytest.raises(InputError, match="voxel_id"):
         model.inverse_transform(expected)
 
 
-def test_one_searchlight_is_inverted_exactly(tmp_path):
-    study = on_grid(planted(100), tmp_path)
+def test_one_searchlight_without_noise_is_inverted_exactly(tmp_path):
+    study = on_grid(planted(100, noise=0), tmp_path)
     model = SearchlightAlignment(radius=50).fit(study)
     assert_close(model.inverse_transform(model.transform(study)), study["bold"])
 
 
-@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.usefixtures("small_batches")
 def test_added_subjects_match_the_plain_version(study, data, tmp_path):
     model = fit(study.sel(subject=["b", "c"]), store=tmp_path / "model.zarr")
     template = model.template_.compute()
@@ -153,20 +248,19 @@ def test_added_subjects_match_the_plain_version(study, data, tmp_path):
     for each in (model, dhyper.load_model(tmp_path / "model.zarr")):
         assert each.subjects_ == list("bcda")
         assert_close(each.transform(study), plain.transform(data))
-    with pytest.raises(InputError, match="in the model already"):
+    with pytest.raises(InputError, match=r"has subject .* already"):
         model.add_subjects(study)
 
 
-@pytest.mark.usefixtures("small_tiles")
-def test_chunks_and_orders_change_nothing(study, expected, monkeypatch):
-    monkeypatch.setattr("dhyper.core.tiles.block_width", lambda *_: 25)
+@pytest.mark.usefixtures("small_batches")
+def test_chunks_and_orders_change_nothing(study, expected):
     order = np.random.default_rng(0).permutation(len(POINTS))
     model = fit(study.isel(voxel=order, subject=[2, 0, 3, 1]).chunk(voxel=(1, 40, 31), subject=3, time=35))
     shared = model.transform(study.isel(time=TEST, voxel=order[::-1]).chunk(voxel=40))
     assert_close(shared, expected[..., order[::-1]])
 
 
-@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.usefixtures("small_batches")
 def test_a_cluster_changes_nothing(study, expected, client, tmp_path):
     model = fit(study, store=tmp_path / "model.zarr")
     assert_close(model.transform(study.isel(time=TEST)), expected)
@@ -182,19 +276,21 @@ def test_another_device_changes_nothing(study, expected, on_device):
     assert_close(fit(train).transform(test), expected)
 
 
-@pytest.mark.usefixtures("small_tiles")
-def test_a_stopped_fit_resumes(study, expected, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cut", ["small_batches", "in_groups"])
+def test_a_stopped_fit_resumes(study, cut, tmp_path, monkeypatch, request):
     def stop(*_):
         raise KeyboardInterrupt
 
+    request.getfixturevalue(cut)
+    expected = fit(study, regularized()).transform(study).compute()
     with monkeypatch.context() as patch:
-        patch.setattr(searchlight_fit.Fit, "keep", stop)
+        patch.setattr(driver, "assemble", stop)
         with pytest.raises(KeyboardInterrupt):
-            fit(study, store=tmp_path / "model.zarr")
+            fit(study, regularized(), store=tmp_path / "model.zarr")
     with monkeypatch.context() as patch:
-        patch.setattr(searchlight_fit, "fit_tile", None)
-        fit(study, store=tmp_path / "model.zarr")
-    assert_close(dhyper.load_model(tmp_path / "model.zarr").transform(study.isel(time=TEST)), expected)
+        patch.setattr(driver.fitting, "fit_batch", None)
+        fit(study, regularized(), store=tmp_path / "model.zarr")
+    assert_close(dhyper.load_model(tmp_path / "model.zarr").transform(study), expected)
 
 
 def test_transform_is_lazy_and_marks_fitted_rows(model, study):
@@ -229,6 +325,8 @@ def test_finds_the_planted_signal_and_noise_gives_chance(tmp_path):
     assert abs(metrics.isc(shared).mean()) < 3 * (2 / (400 * 4 * 72)) ** 0.5
     accuracy = metrics.segment_matching(shared)
     assert accuracy.mean() < 4 * accuracy["chance"].mean()
+    with pytest.warns(DataWarning, match="No component is reliable"):
+        SearchlightAlignment(dhyper.RegularizedHyperalignment(), radius=RADIUS).fit(noise)
 
 
 def test_neighbours_agree_in_orientation(tmp_path):
@@ -282,17 +380,22 @@ def test_a_constant_searchlight_is_reported(tmp_path):
         ({"spacing": 10}, "at most the radius"),
         ({"n_iter": 0}, "n_iter must be"),
         ({"meshes": ["left.gii"]}, "need no meshes"),
+        ({"estimator": regularized(ridge=-1)}, "ridge must be"),
+        ({"estimator": dhyper.KernelHyperalignment()}, "linear maps"),
+        ({"estimator": dhyper.PiecewiseAlignment()}, "for one region"),
     ],
 )
 def test_bad_parameters_are_refused(study, parameters, message):
+    reads = Reads(study)
     with pytest.raises(InputError, match=message):
-        SearchlightAlignment(**parameters).fit(study)
+        SearchlightAlignment(**parameters).fit(reads.study)
+    assert reads.passes == reads.sampled == 0
 
 
 def test_bad_data_are_refused(model, study, data, tmp_path):
     with pytest.raises(InputError, match="plain columns do not say"):
         SearchlightAlignment().fit(data)
-    with pytest.raises(InputError, match="2 or more subjects"):
+    with pytest.raises(InputError, match="at least 2 subjects"):
         fit(study.sel(subject=["a"]))
     grids = study["geometry"].values.copy()
     grids[2] = geometry.volume(SHAPE, np.eye(4))
@@ -317,16 +420,6 @@ def test_what_is_too_large_is_refused_before_any_reading(study, setting, message
     assert reads.passes == 0
 
 
-def sheet(n, width, *, folded):
-    """A strip of n by `width` vertices, 1 mm apart, flat or folded like a hairpin; and its flat distances."""
-    flat = np.argwhere(np.ones((n, width))).astype(float)
-    along = flat[:, 0]
-    x, z = (np.minimum(along, n - 1 - along), along >= n / 2) if folded else (along, 0 * along)
-    corner = np.flatnonzero((along < n - 1) & (flat[:, 1] < width - 1))[:, None]
-    faces = np.vstack([corner + np.array(each) for each in ([0, 1, width], [1, width + 1, width])])
-    return (np.column_stack([x, flat[:, 1], z]), faces), cdist(flat, flat)
-
-
 def surf_gii(path, mesh, side):
     meta = {"AnatomicalStructurePrimary": side}
     points = GiftiDataArray(mesh[0].astype(np.float32), "pointset", meta=meta)
@@ -344,7 +437,7 @@ def test_distances_follow_a_folded_mesh():
         assert (found <= 1.083 * true[vertex, near]).all()
 
 
-@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.usefixtures("small_batches")
 def test_cifti_matches_the_plain_version(tmp_path):
     """The hemispheres and the volume lie on top of each other, and the left has a medial wall."""
     mesh, along = sheet(8, 3, folded=True)
@@ -385,7 +478,7 @@ def test_plain_columns_with_a_mesh(data):
     assert_close(model.transform(data), Searchlights(along, 2.1).fit(rows(data, TRAIN)).transform(data))
 
 
-@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.usefixtures("small_batches")
 def test_own_masks_and_an_atlas(tmp_path):
     """Ingest sorts voxels by region and pads them, so one column is another place in each subject."""
     data, random = planted(subjects="abc"), np.random.default_rng(0)
@@ -410,24 +503,6 @@ def test_own_masks_and_an_atlas(tmp_path):
     assert_close(metrics.isc(shared), by_place)
 
 
-def format_1_data():
-    time = np.arange(1, 25)[:, None]
-    return {
-        s: np.sin(time * np.arange(1, 13) + n) + np.cos(time**2 * np.arange(n, n + 12))
-        for n, s in enumerate("ab")
-    }
-
-
-def test_format_1_gives_the_right_values(tmp_path):
-    """It was fitted on the first 16 rows, and is never written again."""
-    shutil.unpack_archive(Path(__file__).parent / "fixtures/format-1/searchlight.zip", tmp_path)
-    data = format_1_data()
-    shared = dhyper.load_model(tmp_path / "searchlight.zarr").transform(data)
-    plain = Searchlights(sheet(6, 2, folded=False)[1], 2.1).fit(rows(data, slice(16)))
-    assert_close(shared, plain.transform(data))
-    assert shared["fitted"].sum() == 2 * 16
-
-
 def test_sherlock(public_data, tmp_path):
     """Chen et al. (2017): fitted on run 1, and scored on the frames of run 2 that are not frozen."""
     mask = nib.load(public_data / "sherlock/pmc_nn.nii")
@@ -443,3 +518,5 @@ def test_sherlock(public_data, tmp_path):
     train, test = (dhyper.select(study, runs=run) for run in (1, 2))
     shared = SearchlightAlignment(radius=9).fit(train).transform(test)
     assert metrics.segment_matching(shared).mean() >= 1.4 * metrics.segment_matching(test["bold"]).mean()
+    shared = SearchlightAlignment(dhyper.RegularizedHyperalignment(), radius=9).fit(train).transform(test)
+    assert metrics.segment_matching(shared).mean() >= 0.33
