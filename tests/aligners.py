@@ -25,23 +25,49 @@ class Entry(NamedTuple):
     timed: bool = True  # whether `template_` lies along time
     calibrates: bool = True  # whether `add_subjects` gives a fitted subject's twin the same map
     feature_map: Callable | None = None  # what `load_model` is given
+    n_components: int = K
+    local: bool = False  # whether it needs to know where the voxels are
+
+
+class Incremental(dense.Regularized):
+    """The template from each subject's first `rank` directions, merged four at a time and cut after each merge."""
+
+    def __init__(self, n_components, *, rank, **options):
+        super().__init__(n_components, **options)
+        self.rank = rank
+
+    def solve(self, subjects, n):
+        factors = [one.z[self.rows, : self.rank] / np.sqrt(n) for one in subjects]
+        while len(factors) > 1:
+            merged = [np.linalg.svd(np.hstack(factors[i : i + 4]), False) for i in range(0, len(factors), 4)]
+            factors = [(u * s)[:, : max(3 * self.k, self.rank)] for u, s, _ in merged]
+        top = factors[0][:, : self.k]
+        return top / np.linalg.norm(top, axis=0) * np.sqrt(n.mean() / n)
 
 
 def bent(x):
     return np.hstack([x, np.tanh(x)])
 
 
+_regularized = partial(dhyper.RegularizedHyperalignment, n_components=K, ridge=0.5)
+
 ALIGNERS = [
+    Entry("regularized", partial(_regularized, solver="exact"), partial(dense.Regularized, K, ridge=0.5)),
     Entry(
-        f"regularized-{constraint}-{solver}",
-        partial(
-            dhyper.RegularizedHyperalignment, n_components=K, ridge=0.5, constraint=constraint, solver=solver
-        ),
-        partial(dense.Regularized, K, ridge=0.5, constraint=constraint),
-    )
-    for constraint in ("template", "subject")
-    for solver in ("exact", "incremental")
-] + [
+        "regularized-incremental",
+        partial(_regularized, solver="incremental", rank=5),
+        partial(Incremental, K, ridge=0.5, rank=5),
+    ),
+    Entry(
+        "regularized-subject",
+        partial(_regularized, constraint="subject", solver="exact"),
+        partial(dense.Regularized, K, ridge=0.5, constraint="subject"),
+    ),
+    Entry(  # the truncated merge is only where the iteration starts
+        "regularized-subject-incremental",
+        partial(_regularized, constraint="subject", solver="incremental", rank=5),
+        partial(dense.Regularized, K, ridge=0.5, constraint="subject"),
+    ),
     Entry(
         "classical",
         partial(dhyper.ClassicalHyperalignment, n_components=K, rank=5),
@@ -80,7 +106,6 @@ ALIGNERS = [
     ),
 ]
 
-ALIGNERS = [e for e in ALIGNERS if e.build]
 if find_spec("torch"):
     _deep = partial(dhyper.DeepHyperalignment, n_components=K, ridge=0.5, n_rounds=2, hidden_layers=(8,))
     ALIGNERS.append(Entry("deep", _deep, None, maps=False))
