@@ -97,6 +97,8 @@ LONG_NAMES = {
     "member_weight": "share of the member in its voxel",
     "to_voxels": "rotation from components to members",
     "has_member": "whether the member was fitted",
+    "slope": "slope of the mapped rows on the template",
+    "gain": "factor of the maps of the searchlight",
     "n_fitted": "voxels fitted in the searchlight",
     # The leak guard
     "seen_scan_id": "hash of the scan of a fitted row",
