@@ -1,8 +1,9 @@
-"""Planned peak memory beside the measured peak of a fresh worker process, over shapes and methods."""
+"""Planned peak memory and time beside those of a fresh worker process, over shapes and methods."""
 
 import logging
 import re
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from sklearn.base import clone
 from sklearn.decomposition import PCA
 
 import dhyper
+from dhyper.core.plan import Plan
 from dhyper.core.progress import listening
 from dhyper.store import geometry
 
@@ -69,7 +71,7 @@ def cases() -> list[Case]:
         Case("Piecewise, 4 regions", d.PiecewiseAlignment(plain), WIDE, 4),
         Case("Piecewise, 30 regions", d.PiecewiseAlignment(plain), MANY, 30),
         Case("Connectivity, 1,000 regions", d.ConnectivityAlignment(plain), WIDE, 1000),
-        Case("Searchlight", d.SearchlightAlignment(radius=6.0, n_iter=2), LONG),
+        Case("Searchlight", d.SearchlightAlignment(plain, radius=6.0), LONG),
         Case("GLM", d.GLM(), WIDE),
         Case("GLM, AR(1)", d.GLM(noise_model="ar1"), LONG),
         Case("Region ensemble, 3 regions", d.MultiRegionEnsemble(4), (4, 1200, 1500), 3),
@@ -89,7 +91,7 @@ def cases() -> list[Case]:
         Case("Piecewise, 2 large regions", d.PiecewiseAlignment(plain), WIDE, 2, memory_limit="1GB"),
         Case("Piecewise Procrustes, 400 regions", rotations, WIDE, 400, memory_limit="700MB"),
         Case("Connectivity, piecewise, 40 regions", d.ConnectivityAlignment(rotations), WIDE, 40),
-        Case("Searchlight", d.SearchlightAlignment(n_iter=1), WIDE),
+        Case("Searchlight", d.SearchlightAlignment(plain), WIDE),
         Case("GLM, no store", d.GLM(), WIDE, stored=False),
     ]
 
@@ -143,7 +145,7 @@ def peaks_by_step(client: Client) -> Iterator[dict[str, int]]:
     note()
 
 
-def measure(case: Case, folder: Path) -> tuple[int, dict[str, int]]:
+def measure(case: Case, folder: Path) -> tuple[Plan, dict[str, int], float]:
     given, options = arguments(case, folder)
     with Client(
         n_workers=1,
@@ -155,13 +157,15 @@ def measure(case: Case, folder: Path) -> tuple[int, dict[str, int]]:
         local_directory=str(folder),
         silence_logs=logging.ERROR,
     ) as client:
-        planned = dhyper.plan(case.estimator, *given, **options).peak_memory
+        planned = dhyper.plan(case.estimator, *given, **options)
         workers = set(client.nthreads())
         with peaks_by_step(client) as peaks:
+            start = time.perf_counter()
             case.estimator.fit(*given, **options, **({"overwrite": True} if options else {}))
+            seconds = time.perf_counter() - start
         if workers != set(client.nthreads()):
             sys.exit(f"The worker died in the case {case.name!r}.")
-    return planned, peaks
+    return planned, peaks, seconds
 
 
 def main() -> None:
@@ -174,11 +178,12 @@ def main() -> None:
     with scratch(args.scratch, 6e9) as folder:
         for case in cases():
             if re.search(args.only, case.name):
-                planned, peaks = measure(case, folder)
+                planned, peaks, seconds = measure(case, folder)
                 shape, peak = " x ".join(f"{n:,}" for n in case.shape), max(peaks.values())
-                rows.append([case.name, shape, megabytes(planned), megabytes(peak), f"{planned / peak:.2f}"])
+                memory = megabytes(planned.peak_memory), megabytes(peak), f"{planned.peak_memory / peak:.2f}"
+                rows.append([case.name, shape, *memory, f"{planned.seconds:.1f}", f"{seconds:.1f}"])
                 print(rows[-1], {step: megabytes(each) for step, each in peaks.items()}, file=sys.stderr)
-    print_table(["Method", "Shape", "Planned MB", "Measured MB", "Ratio"], rows)
+    print_table(["Method", "Shape", "Planned MB", "Measured MB", "Ratio", "Planned s", "Measured s"], rows)
 
 
 if __name__ == "__main__":

@@ -221,10 +221,11 @@ class Aligner(Registered, StoredEstimator):
 
     def _cost(self, X: Data, y: Labels, new_store: NewStore | None) -> Cost:
         """What `fit` will take, for `plan`."""
-        job = self._prepare(self._as_subjects(X, y), reading=False)
+        job = self._prepare(subjects := self._as_subjects(X, y), reading=False)
         check_model_size(job.schedule, new_store)
+        reading = Reading(X, subjects)
         return alignment_cost(
-            job, Reading(X, job.subjects), sampled_blocks(job.subjects), stored=bool(new_store)
+            job, reading, reading.guard_step(sampled_blocks(subjects)), stored=bool(new_store)
         )
 
     def _with_regions(self, state: xr.Dataset, job: Prepared) -> xr.Dataset:

@@ -130,7 +130,14 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
         lazy = da.empty((n_times, feature_regions.n_slots), chunks=-1)
         made = features.as_features(subjects, [stream(lazy)] * n_subjects)
         kept = n_subjects * lazy.nbytes <= features.KEPT_BYTES
-        return Source(made, feature_regions, arrays, passes=2, kept=kept)
+        voxels = 8 * n_times * subjects.coords.sizes["voxel"]
+        task = max(
+            5 * min(features.BLOCK_BYTES, max(voxels, lazy.nbytes)),
+            3 * min(8 * features.SAMPLE_CELLS, voxels),
+        )
+        # Features are made of whole rows, so a subject's voxels and its features wait between tasks.
+        held = voxels + (2 + n_subjects * kept) * lazy.nbytes
+        return Source(made, feature_regions, arrays, passes=2, kept=kept, task_bytes=task, held_bytes=held)
 
     # Applying
 

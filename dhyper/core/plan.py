@@ -25,6 +25,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from threadpoolctl import threadpool_limits
 
+from dhyper.core.arrays import Array
 from dhyper.core.blocks import fetch_rows
 from dhyper.core.decompose import SPAN_VOXELS, factor_bytes, square_bytes
 from dhyper.core.holdout import MOST_SUBJECTS
@@ -46,7 +47,8 @@ if TYPE_CHECKING:
 
 IDLE_BYTES = INTERPRETER_BYTES + 100 * 2**20  # a worker, once a task has imported SciPy and scikit-learn
 METADATA_BYTES = 2**16  # of a model's store: a few dozen arrays, and its settings
-_COPIES_PER_READ = 12  # a byte that is read is decoded, checked, selected and centred
+# As long as so many plain copies take: reading a byte from a store or writing it, and fitting it in a small region.
+_COPIES_PER_READ, _COPIES_PER_REGION = 50, 40
 
 
 class Step(NamedTuple):
@@ -232,35 +234,29 @@ def _timings() -> tuple[float, float, float]:
     return flop, byte, task
 
 
-def eigen_flops(n: Any) -> Any:
-    """The products that take as long as an n by n eigendecomposition. A small one is far from a core's top speed."""
-    return 6.0 * n**3 + 4000.0 * n**2
-
-
 class Reading:
     """What it costs to read a study's blocks."""
 
-    def __init__(self, study: xr.Dataset | xr.DataArray, subjects: Subjects) -> None:
-        self._subjects, bold = subjects, study["bold"] if isinstance(study, xr.Dataset) else study
-        self._per_column = _stored_bytes(bold) / sum(source.n_voxels for source in subjects.data)
+    def __init__(self, study: Any, subjects: Subjects) -> None:
+        self.subjects = subjects
+        self.all_bytes = _stored_bytes(study["bold"] if isinstance(study, xr.Dataset) else study)
+        self._per_column = self.all_bytes / sum(source.n_voxels for source in subjects.data)
         # A block as it is read, selected and centred.
         self.task_bytes = 12 * subjects.has_time.shape[1] * int(np.diff(subjects.data[0].edges).max())
 
-    def of(
-        self, wanted: Sequence[np.ndarray], regions: Regions | None = None, *, eager: bool = False
-    ) -> np.ndarray:
-        """(subject, task) bytes, where each task wants some voxels, numbered as by the `regions`.
+    def of(self, wanted: Sequence[np.ndarray], regions: Regions | None = None) -> np.ndarray:
+        """(subject, task): the bytes of the blocks that hold a present voxel which the task wants.
 
-        A block is skipped if the subject has none of those in it, unless reading is `eager`.
+        Voxels are a study's columns, unless they are those of `regions` that overlap.
         """
-        subjects, voxels = self._subjects, np.concatenate(wanted)
+        subjects, voxels = self.subjects, np.concatenate(wanted)
         task = np.repeat(np.arange(len(wanted)), [own.size for own in wanted])
         places = regions.columns(subjects.coords) if regions and regions.overlap else repeat(None)
         masks, rows, last = fetch_rows(subjects.coords["has_voxel"].data), [], None
         for source, present, place in zip(subjects.data, masks, places, strict=False):
             if (layout := (source.edges, present.tobytes(), place is None or place.tobytes())) != last:
                 columns, widths = voxels if place is None else place[voxels], np.diff(source.edges)
-                used = (columns >= 0) & (present[columns] | eager)
+                used = (columns >= 0) & present[columns]
                 taken = np.zeros((len(wanted), widths.size), bool)
                 taken[task[used], np.searchsorted(source.edges, columns[used], "right") - 1] = True
             rows.append(taken @ widths)
@@ -268,16 +264,14 @@ class Reading:
         return self._per_column * np.array(rows)
 
     def one_pass(self) -> float:
-        return self.of([np.arange(self._subjects.coords.sizes["voxel"])]).sum()
+        return self.of([np.arange(self.subjects.coords.sizes["voxel"])]).sum()
 
     def guard_step(self, sampled: list[list[int]]) -> Step:
         """The leak guard reads these blocks of each subject."""
-        widths = (
-            np.diff(source.edges)[own] for source, own in zip(self._subjects.data, sampled, strict=True)
-        )
+        widths = (np.diff(source.edges)[own] for source, own in zip(self.subjects.data, sampled, strict=True))
         read = self._per_column * sum(own.sum() for own in widths)
-        task = self.task_bytes + 2**14 * self._subjects.has_time.shape[1]
-        return Step("Checking for leaks", task, len(sampled), bytes_read=read)
+        task = self.task_bytes + 2**14 * self.subjects.has_time.shape[1]
+        return Step("Checking for leaks", task, len(sampled), bytes_read=read, flops=10**9 * len(sampled))
 
 
 def _stored_bytes(array: xr.DataArray) -> int:
@@ -303,132 +297,132 @@ def bookkeeping_bytes(subjects: Subjects) -> int:
     return METADATA_BYTES + text + len(subjects.ids) * by_subject
 
 
-# Aligners
-
-
-def alignment_cost(job: "Prepared", reading: Reading, sampled: list[list[int]], *, stored: bool) -> Cost:
-    """The steps of the driver's schedule. `sampled` has the blocks that the leak guard reads."""
-    source, schedule, needs = job.source, job.schedule, job.needs
+def alignment_cost(job: "Prepared", reading: Reading, guard: Step, *, stored: bool) -> Cost:
+    """The steps of the driver's schedule, with the leak guard's."""
+    source, schedule, needs, given = job.source, job.schedule, job.needs, reading.subjects
     n_subjects, n_times = source.subjects.has_time.shape
     steps = [_small_regions(job, reading, stored)] if schedule.spans else []
     if schedule.wide:  # no voxel is in both kinds of region, so their passes do not add up
         steps = [*(step._replace(passes=0) for step in steps), *_wide_regions(job, reading, stored)]
-    if source.passes:  # features or profiles, which are kept, or else made again for each read
-        steps = [
-            step._replace(passes=0, bytes_read=0, held_bytes=step.held_bytes + source.held_bytes)
-            if source.kept
-            else step._replace(task_bytes=step.task_bytes + source.task_bytes * bool(step.bytes_read))
-            for step in steps
-        ]
-        task, read = reading.task_bytes + source.task_bytes, source.passes * reading.one_pass()
-        steps.insert(0, Step("Making the features", task, n_subjects, source.held_bytes, source.passes, read))
+    steps.append(_maps(job, reading, stored))
 
-    size = schedule.model_bytes + bookkeeping_bytes(job.subjects) + xr.Dataset(source.arrays).nbytes
-    size += n_subjects * (76_000 + 80 * job.subjects.has_time.shape[1])  # the leak guard's sample
-    k = min(needs.most_components, n_times)
-    notes = () if needs.components else (f"n_components is left to the fit, and may be {k}.",)
-    return Cost([*steps, reading.guard_step(sampled)], size, notes, needs.library_bytes)
+    first, making = [], source.task_bytes + reading.task_bytes
+    if source.passes:
+        read = source.passes * reading.one_pass()
+        first.append(Step("Making the features", making, n_subjects, 0, source.passes, read))
+    if schedule.reads_first and not source.kept:
+        first.append(Step("Reading the data", making, n_subjects, 0, 1, reading.all_bytes))
+        guard = guard if source.passes else guard._replace(bytes_read=0)
+    if schedule.reads_first or source.kept:
+        steps = [step._replace(passes=0, bytes_read=0) for step in steps]
+    elif source.passes:  # each task makes its features anew
+        steps = [step._replace(task_bytes=step.task_bytes + making * bool(step.bytes_read)) for step in steps]
+    samples = n_subjects * (76_000 + 80 * given.has_time.shape[1])  # which the leak guard keeps, and compares
+    in_memory = schedule.reads_first * 4 * n_subjects * n_times * source.subjects.data[0].n_voxels
+    held = source.held_bytes + in_memory + 4 * samples
+    steps = [step._replace(held_bytes=step.held_bytes + held) for step in (*first, guard, *steps)]
+
+    size = schedule.model_bytes + samples + bookkeeping_bytes(given) + xr.Dataset(source.arrays).nbytes
+    note = f"n_components is left to the fit, and may be {min(needs.most_components, n_times)}."
+    return Cost(steps, size, () if needs.components else (note,), needs.library_bytes)
 
 
 def _small_regions(job: "Prepared", reading: Reading, stored: bool) -> Step:
     """A task for each span and group; or, where there are several groups, one in each of two passes."""
-    schedule, regions, n_times = job.schedule, job.source.regions, job.source.subjects.has_time.shape[1]
+    schedule, regions, needs = job.schedule, job.source.regions, job.needs
     numbers = [np.concatenate([batch.numbers for batch in span]) for span in schedule.spans]
     small, n_groups, n = np.concatenate(numbers), len(schedule.groups), len(schedule.groups[0])
-    wanted = [
-        np.unique(job.regions.membership[own].indices)
-        for own in ([small] if schedule.reads_first else numbers)
-    ]
-    passes = min(n_groups, 2)
-    read = passes * reading.of(wanted, job.regions, eager=schedule.reads_first).sum()
+    passes, n_times = min(n_groups, 2), job.source.subjects.has_time.shape[1]
+    wanted = [np.unique(job.regions.membership[own].indices) for own in numbers]
+    read = passes * reading.of(wanted, job.regions).sum()
+
     sizes = regions.sizes[small].astype(float)
-    widths = np.minimum(sizes, n_times) if job.needs.linear else np.full(sizes.size, float(n_times))
-    tuned = small.size if regions.tuned_as is None else np.unique(regions.tuned_as[small]).size
-    learning, tuning = _learning_flops(job.needs, n, n_times, widths)
-    by_voxel = n * n_times * sizes * (passes * widths + 4 * np.minimum(job.needs.most_components, widths))
-    flops = n_groups * (by_voxel + learning).sum() + tuning.sum() * tuned / small.size
-    copied = 160 * passes * n_groups * n * n_times * sizes.sum()
-    held = read * schedule.reads_first + schedule.model_bytes * (not stored)
-    n_tasks = passes * n_groups * len(numbers)
+    widths = np.minimum(sizes, n_times) if needs.linear else np.full(sizes.size, float(n_times))
+    cells, k = n_groups * n * n_times * sizes, np.minimum(needs.most_components, widths)
+    solving, tuning = _learning_flops(needs, n, n_times, widths)
+    n_tuned = small.size if regions.tuned_as is None else np.unique(regions.tuned_as[small]).size
+    flops = cells @ (passes * widths + 4 * k) + n_groups * solving.sum() + n_tuned * tuning.mean()
+    n_tasks, held = passes * n_groups * len(numbers), 0 if stored else schedule.model_bytes
+    copied = 4 * _COPIES_PER_REGION * passes * cells.sum()
     return Step("Fitting regions", schedule.task_bytes, n_tasks, held, passes, read, flops, copied)
 
 
 def _wide_regions(job: "Prepared", reading: Reading, stored: bool) -> list[Step]:
-    """Each region's first pass and its template, and then one pass for the maps of all."""
+    """Each region's first pass, and its template."""
     subjects, needs, wide = job.source.subjects, job.needs, job.schedule.wide
     (n_subjects, n_times), workers = subjects.has_time.shape, active_workers()
-    wanted = [job.regions.voxels(region.number) for region in wide]
-    reads = reading.of([*wanted, np.concatenate(wanted)])
-    read = summing = learning = mapping = 0.0
-    with task_needs() as checked:
+    reads = reading.of([job.regions.voxels(region.number) for region in wide])
+    read = summing = learning = 0.0
+    with task_needs() as needed:  # the figures by which the method would refuse the fit
         job.method.check(subjects)
-        for number, region in enumerate(wide):
-            has, rank = list(region.routes), max((route.rank for route in region.routes.values()), default=1)
-            if len(has) > 1:
-                job.method.check_memory(subjects.has_time[has], region.n_voxels[has], needs)
-            width, k = rank if needs.linear else n_times, min(needs.most_components, rank)
+        for region, own_reads in zip(wide, reads.T, strict=True):
             for index, route in region.routes.items():
-                read += route.passes * reads[index, number]
+                read += route.passes * own_reads[index]
                 summing += n_times * region.n_voxels[index] * route.rank * (6 if route.passes > 1 else 0.5)
-            learning += sum(_learning_flops(needs, len(has), n_times, width))
-            mapping += 2.0 * n_times * region.n_voxels.sum() * k
+                needed.append(
+                    square_bytes(n_times) if route.name == "gram" else factor_bytes(n_times, route.rank)
+                )
+            if len(has := list(region.routes)) > 1:
+                job.method.check_memory(subjects.has_time[has], region.n_voxels[has], needs)
+                width = max(route.rank for route in region.routes.values()) if needs.linear else n_times
+                learning += sum(_learning_flops(needs, len(has), n_times, width))
 
     routes = [route for region in wide for route in region.routes.values()]
-    summary, first = (
-        max(getattr(route, name) for route in routes) for name in ("summary_bytes", "task_bytes")
-    )
-    second = max(
-        *checked,
-        *(square_bytes(n_times) if r.name == "gram" else factor_bytes(n_times, r.rank) for r in routes),
-    )
+    summary, task = max(route.summary_bytes for route in routes), max(route.task_bytes for route in routes)
     # Summaries, and what is derived from them, go to files if they are large and the workers share a folder.
-    held = min(3 * n_subjects * summary, math.inf if workers.remote and not stored else 2 * IN_MEMORY_BYTES)
-    n_spans = len(subjects.data[0].spans(SPAN_VOXELS))
-    sums = 2 * summary * max(workers.number, 1)
-    maps = min(job.schedule.model_bytes / n_subjects, GATHER_BYTES / 2)  # of one piece
-    sent = (
-        0
-        if stored or not workers.number
-        else 2 * min(GATHER_BYTES * workers.number, job.schedule.model_bytes)
+    kept = min(3 * n_subjects * summary, math.inf if workers.remote and not stored else 2 * IN_MEMORY_BYTES)
+    n_spans, sums = len(subjects.data[0].spans(SPAN_VOXELS)), 2 * summary * max(workers.number, 1)
+    first, second = kept + _waiting(n_spans) * sums, kept + _waiting(n_subjects) * sums
+    passes, n_tasks = (
+        max(route.passes for route in routes),
+        len(routes) * (3 + needs.rounds + 8 * needs.tunes),
     )
-    n_tasks, passes = len(routes) * n_spans, max(route.passes for route in routes)
-    n_steps = 3 + needs.rounds // 4 + 4 * needs.tunes
     return [
-        Step("Decomposing subjects", first, n_tasks, held + _waiting(n_spans) * sums, passes, read, summing),
-        Step(
-            "Learning the template",
-            second,
-            len(routes) * n_steps,
-            held + _waiting(n_subjects) * sums,
-            flops=learning,
-        ),
-        Step(
-            "Making the maps",
-            reading.task_bytes + 4 * maps,
-            n_subjects * n_spans,
-            sent,
-            1,
-            reads[:, -1].sum(),
-            mapping,
-        ),
+        Step("Decomposing subjects", task, len(routes) * n_spans, first, passes, read, summing),
+        Step("Learning the template", max(needed), n_tasks, second, flops=learning),
     ]
 
 
-def _learning_flops(needs: Needs, n_subjects: int, n_times: int, widths: Any) -> tuple[Any, Any]:
-    """For regions whose summaries have these `widths`: the work of the template and the weights, and that of tuning."""
+def _maps(job: "Prepared", reading: Reading, stored: bool) -> Step:
+    """The model's arrays are filled a piece at a time. Wide regions are read again for that, all in one pass."""
+    size, wide, (n_subjects, n_times) = (
+        job.schedule.model_bytes,
+        job.schedule.wide,
+        job.source.subjects.has_time.shape,
+    )
+    piece = min(size / n_subjects, GATHER_BYTES / 2)
+    # Without a store, results wait for the client, and are copied as they are sent.
+    held = 0 if stored else 2 * min(GATHER_BYTES * active_workers().number, size)
+    step = Step(
+        "Making the maps", 4 * piece, math.ceil(size / piece), held, copied_bytes=_COPIES_PER_READ * size
+    )
+    if not wide:
+        return step
+    voxels = np.concatenate([job.regions.voxels(region.number) for region in wide])
+    task, read = step.task_bytes + reading.task_bytes, reading.of([voxels]).sum()
+    flops = size / 4 * n_times * voxels.size / job.regions.sizes.sum()
+    return step._replace(task_bytes=task, passes=1, bytes_read=read, flops=flops)
+
+
+def _learning_flops(needs: Needs, n_subjects: int, n_times: int, widths: Array) -> tuple[Array, Array]:
+    """For regions whose summaries have these `widths`: the work of the template and weights, and that of tuning."""
     k = np.minimum(needs.most_components, widths) * 1.0
-    decomposing = eigen_flops(widths) + 2.0 * n_times * widths**2
-    applying = 4 * n_times * k * (widths + k)
+    decomposing, applying = _eigen_flops(widths) + 2.0 * n_times * widths**2, 4 * n_times * k * (widths + k)
 
-    def merging(n: int) -> Any:
+    def merging(n: int) -> Array:
         side = np.minimum(n * widths, n_times) * 1.0
-        return n * n_times * widths * side + eigen_flops(side)
+        return n * n_times * widths * side + _eigen_flops(side)
 
-    rounds = needs.rounds * (applying + 3 * eigen_flops(k))
+    rounds = needs.rounds * (applying + 3 * _eigen_flops(k))
     solving = n_subjects * (decomposing + applying + rounds) + merging(n_subjects)
     n = min(n_subjects, MOST_SUBJECTS)
-    each_ridge = np.minimum(merging(n), 8 * n * applying) + n * applying
-    return solving, needs.tunes * (n * decomposing + len(RIDGES) * each_ridge)
+    each_ridge = np.minimum(merging(n), 2 * n * applying) + n * applying / 2
+    return solving, needs.tunes * (n * decomposing + len(RIDGES) * each_ridge) / 2  # in float32
+
+
+def _eigen_flops(n: Array) -> Array:
+    """The products that take as long as an n by n eigendecomposition. A small one is far from a core's top speed."""
+    return 6.0 * n**3 + 4000.0 * n**2
 
 
 def _waiting(n_parts: int) -> int:

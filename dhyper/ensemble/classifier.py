@@ -135,7 +135,7 @@ class MultiRegionClassifier(ClassifierMixin, TableEstimator):
         jobs = FeatureRegions.of(samples, region).seeded_jobs(self._seed())
         n, n_features, n_classes = len(labels), values.shape[1], len(np.unique(labels))
         # Each fit takes some fifty steps, of two products that are too thin to be fast.
-        flops = (self.cv + 1) * sum(50 * 20.0 * n * len(job.columns) * n_classes + 10**9 for job in jobs)
+        flops = (self.cv + 1) * sum(50 * 8.0 * n * len(job.columns) * n_classes + 5 * 10**8 for job in jobs)
         steps = [planned_step("Fitting regions", values, n, jobs, flops)]
         if isinstance(
             values, da.Array

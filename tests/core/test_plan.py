@@ -1,21 +1,30 @@
-"""Plans against the fits that they describe. benchmarks/planning.py measures their peak memory."""
+"""Plans against the fits that they describe. benchmarks/planning.py measures workers and time."""
 
+import gc
+import tracemalloc
 from pathlib import Path
 
 import dask
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
+from aligners import Reads
 from click.testing import CliRunner
+from distributed import get_task_stream
 from sklearn.base import clone
 from sklearn.decomposition import PCA
 
 import dhyper
 from dhyper import InputError, TooLargeError, plan
+from dhyper.align import features
 from dhyper.cli.main import main
-from dhyper.core import features, searchlights
+from dhyper.core import schedule
 from dhyper.core.memory import active_workers
-from dhyper.core.progress import listening
+from dhyper.core.plan import IDLE_BYTES
+from dhyper.core.summary import Penalty
+from dhyper.core.template import ridge_weights, shared_template
 from dhyper.ensemble import samples
 from dhyper.store import geometry
 from dhyper.store import study as study_store
@@ -25,32 +34,56 @@ pytestmark = pytest.mark.filterwarnings("ignore::dhyper.errors.DataWarning")
 
 S, T, V, WIDTH = 3, 120, 3072, 512
 SAMPLE = 4 * T * WIDTH  # the block of each subject that the leak guard reads
-DEPLOY = Path(__file__).parent.parent / "deploy"
+DEPLOY = Path(__file__).parents[2] / "deploy"
 FIXED = {"n_components": 12, "ridge": 1.0}
 PLAIN = dhyper.RegularizedHyperalignment(**FIXED)
 DESIGN = pd.DataFrame(np.random.default_rng(0).standard_normal((T, 20))).add_prefix("c")
+PIECEWISE = dhyper.PiecewiseAlignment(PLAIN)
+
+
+class Principal(dhyper.BaseAligner):
+    """An aligner that the package does not know."""
+
+    def __init__(self, n_components=4):
+        self.n_components = n_components
+
+    def solve(self, group, choice):
+        return shared_template(group, Penalty(1e3), choice["n_components"])
+
+    def map(self, summary, template, choice):
+        return ridge_weights(summary, template, Penalty(1.0))
+
+
 ESTIMATORS = {  # with the passes that each takes
     "regularized": (PLAIN, 2),
-    "incremental": (clone(PLAIN).set_params(solver="incremental"), 2),
+    "tuned": (dhyper.RegularizedHyperalignment(), 2),
+    "randomized": (clone(PLAIN).set_params(solver="randomized", rank=12), 4),
     "classical": (dhyper.ClassicalHyperalignment(n_components=6), 2),
-    "kernel": (dhyper.KernelHyperalignment(n_components=12), 2),
+    "kernel": (dhyper.KernelHyperalignment(gamma=1e-4, **FIXED), 2),
     "generalized": (dhyper.GeneralizedHyperalignment(lambda x: np.hstack([x, x**2]), **FIXED), 2),
     "transformer": (dhyper.GeneralizedHyperalignment(PCA(20, svd_solver="full"), **FIXED), 2),
     "discriminant": (dhyper.LocalDiscriminantHyperalignment(), 2),
     "procrustes": (dhyper.ProcrustesHyperalignment(), 2),
     "srm": (dhyper.SharedResponseModel(), 2),
     "deep": (dhyper.DeepHyperalignment(**FIXED, n_rounds=0), 2),
-    "piecewise": (dhyper.PiecewiseAlignment(PLAIN), 1),
+    "own": (Principal(), 2),
+    "piecewise": (PIECEWISE, 1),
     "piecewise-procrustes": (dhyper.PiecewiseAlignment(dhyper.ProcrustesHyperalignment()), 1),
     "piecewise-kernel": (dhyper.PiecewiseAlignment(dhyper.KernelHyperalignment(gamma=1e-3, **FIXED)), 1),
-    "connectivity": (dhyper.ConnectivityAlignment(dhyper.SharedResponseModel(n_components=5)), 3),
+    "connectivity": (dhyper.ConnectivityAlignment(dhyper.SharedResponseModel(n_components=5)), 2),
     "connectivity-piecewise": (
         dhyper.ConnectivityAlignment(dhyper.PiecewiseAlignment(clone(PLAIN).set_params(n_components=4))),
         2,
     ),
-    "searchlight": (dhyper.SearchlightAlignment(radius=5.0, n_iter=1), 3),
+    "searchlight": (dhyper.SearchlightAlignment(PLAIN, radius=8.0), 1),
     "glm": (dhyper.GLM(), 1),
 }
+
+
+@pytest.fixture(autouse=True)
+def streamed(monkeypatch):
+    """The small brains here are fitted as large ones are, in two passes."""
+    monkeypatch.setattr(schedule, "ONE_TASK_CELLS", 2**18)
 
 
 @pytest.fixture(scope="module")
@@ -102,26 +135,38 @@ def planned_and_read(estimator, data, reads, y=None, **options):
 
 @pytest.mark.parametrize("name", ESTIMATORS)
 @pytest.mark.slow
-def test_reads_and_model_size_are_those_of_the_fit(name, study, reads, tmp_path, monkeypatch):
-    monkeypatch.setattr(searchlights, "_TILE_CELLS", T * V // 4)
+def test_reads_and_model_size_are_those_of_the_fit(name, study, reads, tmp_path):
     (estimator, passes), model = ESTIMATORS[name], tmp_path / "model.zarr"
     if name == "deep":
         pytest.importorskip("torch")
     found, read = planned_and_read(estimator, study, reads, DESIGN if name == "glm" else None, store=model)
     assert (found.passes, found.bytes_read) == (passes, read)
-    if name == "searchlight":  # tiles overlap, and share blocks
-        assert read > passes * study["bold"].nbytes
-    else:
-        assert passes - 1 < (read - S * SAMPLE) / study["bold"].nbytes <= passes
-    # Masks and ids compress, which the plan does not count on.
-    assert on_disk(model) <= found.model_bytes <= 1.15 * on_disk(model) + 200_000
+    assert passes <= read / study["bold"].nbytes <= passes + S * SAMPLE / study["bold"].nbytes
+    assert on_disk(model) <= found.model_bytes
+    if name == "tuned":
+        assert "may be 100" in found.notes[0]
+    else:  # the plan does not count on compression
+        arrays = (each for _, each in zarr.open_group(model).members(None) if isinstance(each, zarr.Array))
+        assert found.model_bytes <= 1.15 * sum(each.nbytes for each in arrays) + 200_000
 
 
-def test_tuning_reads_nothing_and_stays_within_the_planned_size(study, reads, tmp_path):
-    found, read = planned_and_read(dhyper.RegularizedHyperalignment(), study, reads, store=tmp_path / "m")
-    assert found.bytes_read == read == 2 * study["bold"].nbytes + S * SAMPLE
-    assert on_disk(tmp_path / "m") < found.model_bytes
-    assert "may be 100" in found.notes[0]
+def test_a_small_brain_is_read_once(study, monkeypatch):
+    monkeypatch.undo()
+    counted = Reads(study)
+    found = plan(PLAIN, counted.study)
+    clone(PLAIN).fit(counted.study)
+    assert found.passes == counted.passes == 1
+    assert found.bytes_read == round((counted.passes + counted.sampled) * study["bold"].nbytes)
+
+
+def test_subjects_in_groups_are_read_twice(monkeypatch):
+    monkeypatch.setattr(schedule, "MOST_SUBJECTS", 2)
+    monkeypatch.setattr(schedule, "BATCH_CELLS", S * T * V // 2)
+    counted = Reads(in_blocks(4, 6, 12, T, WIDTH))
+    found = plan(PIECEWISE, counted.study)
+    clone(PIECEWISE).fit(counted.study)
+    assert found.passes == 2 == round(counted.passes)
+    assert found.bytes_read == round((counted.passes + counted.sampled) * counted.study["bold"].nbytes)
 
 
 @pytest.mark.parametrize(
@@ -144,26 +189,20 @@ def test_a_block_without_present_voxels_is_not_read(study, reads):
     assert found.bytes_read == read == 2 * (study["bold"].nbytes - 4 * T * WIDTH) + S * SAMPLE
 
 
-def test_the_randomized_decomposition_takes_two_more_passes(study, reads):
-    estimator = clone(PLAIN).set_params(rank=12, solver="randomized")
-    with dask.config.set({"dhyper.task-memory": 5_000_000}):
-        found, read = planned_and_read(estimator, study, reads)
-    assert (found.passes, found.bytes_read) == (4, read)
-
-
 def test_features_too_large_to_keep_are_made_in_each_pass(study, reads, monkeypatch):
     monkeypatch.setattr(features, "KEPT_BYTES", 0)
     found, read = planned_and_read(dhyper.GeneralizedHyperalignment(np.tanh, **FIXED), study, reads)
     assert (found.passes, found.bytes_read) == (4, read)
 
 
-@pytest.mark.parametrize("setting", [{"dhyper.task-memory": "5MB"}, {"dhyper.client-memory": "1400kB"}])
-def test_regions_are_read_as_memory_allows(setting, study, reads, tmp_path):
-    """Under the first setting the merged region is streamed; under the second, each task reads for itself."""
-    merged = study.assign_coords(voxel_region=study["voxel_region"].where(lambda r: (r == 0) | (r > 4), 1))
-    with dask.config.set(setting):
-        found, read = planned_and_read(dhyper.PiecewiseAlignment(PLAIN), merged, reads, store=tmp_path / "m")
-    assert found.bytes_read == read > study["bold"].nbytes
+@pytest.mark.parametrize(("name", "memory", "passes"), [("piecewise", "7MB", 2), ("searchlight", "12MB", 1)])
+def test_regions_are_read_as_memory_allows(name, memory, passes, study, reads, tmp_path):
+    """The merged region is too wide for a task, and searchlights' tasks share blocks."""
+    merged = study.assign_coords(voxel_region=study["voxel_region"].where(lambda r: (r == 0) | (r > 3), 1))
+    with dask.config.set({"dhyper.task-memory": memory}):
+        found, read = planned_and_read(ESTIMATORS[name][0], merged, reads, store=tmp_path / "m")
+    assert found.passes == passes
+    assert found.bytes_read == read > study["bold"].nbytes + S * SAMPLE
 
 
 @pytest.mark.parametrize("kept", [0, 2**30])
@@ -190,7 +229,7 @@ def test_plan_and_fit_refuse_alike_and_at_once(name, setting, study, reads):
             clone(estimator).fit(study, y)
     assert str(planned.value) == str(fitted.value)
     # A fit learns how many features there are, and so the model's size, by making them.
-    assert not reads or (hasattr(estimator, "feature_map") and setting == "dhyper.client-memory")
+    assert not reads or hasattr(estimator, "feature_map")
 
 
 def test_a_full_disk_is_refused_and_nothing_is_written(study, tmp_path, monkeypatch):
@@ -229,23 +268,76 @@ def test_a_plan_warns_of_workers_too_small_for_torch(study):
     assert "run out of memory" in repr(found)
 
 
-def test_a_workers_memory_does_not_grow_with_the_study():
-    shapes = [(16, 70_000), (64, 280_000)]
-    studies = [dhyper.simulate(n_subjects=s, n_times=1000, n_voxels=v, n_components=5) for s, v in shapes]
-    small, large = (plan(PLAIN, each, store=True, memory_limit="4GB") for each in studies)
-    assert large.steps["bytes_read"].iloc[:-1].sum() == 16 * small.steps["bytes_read"].iloc[:-1].sum()
-    assert large.peak_memory < 1.1 * small.peak_memory
+def in_blocks(n_subjects, n_blocks, n_regions, n_times, width):
+    """A lazy study with even regions, whose blocks are made as they are read."""
+    n_voxels = n_blocks * width
+    made = dhyper.simulate(n_subjects=n_subjects, n_times=n_times, n_voxels=n_voxels, n_components=4)
+    values = da.random.default_rng(0).random(made["bold"].shape, np.float32, chunks=(1, n_times, width))
+    regions = (np.arange(n_voxels) * n_regions // n_voxels + 1).astype("int32")
+    return made.assign(bold=made["bold"].copy(data=values)).assign_coords(voxel_region=("voxel", regions))
+
+
+def measured_and_planned(estimator, study, store):
+    """The most that a stored fit allocates with one thread, and its plan's peak beyond an idle process."""
+    with dask.config.set(scheduler="synchronous", num_workers=1):
+        planned = plan(estimator, study, store=store).peak_memory - IDLE_BYTES
+        gc.collect()
+        tracemalloc.start()
+        try:
+            clone(estimator).fit(study, store=store)
+            return tracemalloc.get_traced_memory()[1], planned
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("estimator", "small", "large"),  # subjects, blocks of voxels, and regions
+    [
+        pytest.param(PLAIN, (3, 2, 1), (9, 2, 1), id="subjects"),
+        pytest.param(PLAIN, (2, 2, 1), (2, 6, 1), id="voxels"),
+        pytest.param(PIECEWISE, (2, 2, 16), (2, 6, 48), id="regions"),
+        pytest.param(PIECEWISE, (4, 1, 8), (12, 1, 8), id="subjects-by-region"),
+    ],
+)
+def test_memory_is_flat_and_within_the_plan(estimator, small, large, tmp_path, monkeypatch):
+    """The limits are scaled down, so that these studies are fitted as large ones are."""
+    n_times, width = 300, 2048
+    monkeypatch.setattr(study_store, "CHUNK_BYTES", 4 * n_times * width)
+    monkeypatch.setattr(schedule, "MOST_SUBJECTS", 2)
+    monkeypatch.setattr(schedule, "BATCH_CELLS", n_times * width)
+    studies = [in_blocks(*shape, n_times, width) for shape in (small, large)]
+    clone(estimator).fit(studies[0], store=tmp_path / "first")  # for its imports
+    found = [measured_and_planned(estimator, each, tmp_path / str(n)) for n, each in enumerate(studies)]
+    print(found)
+    for measured, planned in found:
+        assert planned / 4 < measured < planned
+    # The study has tripled. What grows with it is the client's: masks, ids, the graph and the leak guard's sample.
+    assert found[1][0] < 1.2 * found[0][0]
+
+
+def test_time_follows_the_work_and_the_workers(long):
+    def seconds(estimator=PLAIN, study=long, n_workers=1):
+        found = plan(estimator, study, store=True, memory_limit="4GB", n_workers=n_workers)
+        assert found.seconds == pytest.approx(found.steps["seconds"].sum())
+        assert "Time         roughly" in repr(found)
+        return found.seconds
+
+    alone = seconds()
+    assert 0 < seconds(study=long.isel(subject=slice(10))) < 0.6 * alone
+    assert alone / 10 < seconds(n_workers=10) < alone / 3
+    assert seconds(dhyper.RegularizedHyperalignment(n_components=12)) > alone
+    assert seconds(dhyper.SharedResponseModel(n_iter=100)) > seconds(dhyper.SharedResponseModel())
 
 
 def test_the_active_cluster_is_asked_and_given_no_work(client, study):
     limit = min(each["memory_limit"] for each in client.scheduler_info()["workers"].values())
     assert active_workers()[:3] == (2, 1, limit)
-    steps = []
-    with listening(lambda step, *_: steps.append(step)):
+    with get_task_stream() as tasks:
         found = [
             plan(each, study, DESIGN if name == "glm" else None) for name, (each, _) in ESTIMATORS.items()
         ]
-    assert not steps
+    assert not tasks.data
     assert "2 workers, with 1 thread" in repr(found[0])
 
 
