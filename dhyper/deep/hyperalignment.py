@@ -213,7 +213,7 @@ class DeepHyperalignment(RegularizedHyperalignment, method="deep"):
             for region, trained in self._train(group, choice):
                 if trained.losses:
                     width = max(np.count_nonzero(factor[region].any(axis=0)), trained.template.shape[1])
-                    factor[region, :, :width] = trained.factor(width, counts)
+                    factor[region, :, :width] = trained.factor(int(width), counts)
         return factor
 
     def map(self, summary: Summary, template: np.ndarray, choice: Choice) -> Weights:
@@ -221,7 +221,8 @@ class DeepHyperalignment(RegularizedHyperalignment, method="deep"):
         spectrum, stored, diverged_in = summary.spectrum(), [], np.zeros(summary.energy.shape, int)
         for subject, region in np.ndindex(diverged_in.shape):
             trainer = Trainer(spectrum, subject, region, self._objective(choice, region))
-            own, n_rounds = template[region, :, : choice["n_components"][region]], choice["n_rounds"][region]
+            own = template[region, :, : choice["n_components"][region]]
+            n_rounds = int(choice["n_rounds"][region])
             network = trainer.calibrate(own, n_rounds)
             stored.append(trainer.stored(network, own, whiten=self.constraint == "subject"))
             diverged_in[subject, region] = network.rounds + 1 if network.rounds < n_rounds else 0
