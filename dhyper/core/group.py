@@ -34,7 +34,7 @@ class Group:
     n_voxels: np.ndarray  # (subject, region)
     widths: np.ndarray  # (subject, region): a bound on the rank of each summary
     ranks: np.ndarray  # (subject, region): numerical ranks, counted as far as the method asked
-    summaries: list[Kept]  # one of all subjects, or one for each
+    summaries: Sequence[Kept]  # one of all subjects, or one for each
     scratch: Scratch | None  # where a wide region's summaries are kept
     regions: np.ndarray  # each region's place in the stack that the driver gave
     warnings: list[tuple[int, str]] = field(default_factory=list)  # by that place

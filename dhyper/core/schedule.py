@@ -16,17 +16,15 @@ from dhyper.core.memory import active_workers, check_task_memory, task_budget
 from dhyper.core.method import Method, Needs
 from dhyper.core.regions import Batch, Regions
 from dhyper.core.subjects import Subjects
-from dhyper.core.tasks import batches
+from dhyper.core.tasks import FAN_IN, batches
 from dhyper.errors import InputError
 
 # Sizes in cells: subjects times time points times voxels.
 ONE_TASK_CELLS = 2**21  # a single region up to this size is not worth several tasks
 BATCH_CELLS = 2**27  # the most that a task holds. Larger studies are fitted in groups of subjects
 _GROUP_CELLS = 2**24  # of one region in a group
-_STACK_CELLS, _CARD_STACK_CELLS = (
-    2**20,
-    2**26,
-)  # a processor's stack stays in its cache, and a card's fills it
+_STACK_CELLS = 2**20  # a processor's stack stays in its cache
+_CARD_STACK_CELLS = 2**26  # and a card's keeps it busy
 _LEAST_GROUP = 8
 _TASKS_PER_THREAD = 4
 _LONGEST_SPAN = 8  # batches
@@ -37,6 +35,7 @@ class WideRegion:
     """A region whose subjects are each summarised in tasks of their own."""
 
     number: int  # its position among the regions
+    columns: np.ndarray | None  # None for all
     n_voxels: np.ndarray  # (subject,)
     routes: dict[int, Route]  # by the position of each subject who has it
 
@@ -45,9 +44,7 @@ class WideRegion:
 class Schedule:
     """One task fits one span of batches for one group of subjects. Wide regions follow, one after another."""
 
-    groups: list[
-        list[int]
-    ]  # positions of subjects. The first is a random sample, on which settings are chosen
+    groups: list[list[int]]  # positions of subjects. Settings are chosen on the first, a random sample
     spans: list[list[Batch]]
     wide: list[WideRegion]
     reads_first: bool  # whether the data are so few that they are read once, for all tasks
@@ -60,49 +57,49 @@ def schedule(
     method: Method, needs: Needs, subjects: Subjects, regions: Regions, *, fitting: bool = True
 ) -> Schedule:
     """Cut up a fit, or the calibration of new subjects. What would be too large for the workers is refused."""
-    n_times, budget = subjects.has_time.shape[1], task_budget()
+    n_times, n_columns, budget = subjects.has_time.shape[1], subjects.coords.sizes["voxel"], task_budget()
     sizes = regions.sizes if regions.dim else subjects.n_voxels.max(keepdims=True)
     groups = _groups(subjects, sizes, in_groups=bool(regions.dim) and (needs.in_groups or not fitting))
     n = len(groups[0])
-    reading = min(block_bytes(n_times), 12 * n_times * subjects.coords.sizes["voxel"])
+    reading = min(block_bytes(n_times), 12 * n_times * n_columns)
     needed = reading + stack_bytes(n, n_times, sizes, linear=needs.linear)
 
-    if regions.overlap:
-        is_wide = np.zeros(sizes.size, bool)
-    elif len(groups) > 1:
-        is_wide = _LEAST_GROUP * n_times * sizes > _GROUP_CELLS
-    else:
-        is_wide = (needed > budget) | (
-            n * n_times * sizes > (BATCH_CELLS / 2 if regions.dim else ONE_TASK_CELLS)
-        )
-    is_wide |= needs.by_subject and regions.dim is None
-    if not regions.overlap:
-        routes = [
-            route_of(n_times, size, needs.rank, exact=needs.exact, longest=_longest(needs))
-            for size in sizes.tolist()
-        ]
-        is_wide |= [route.name == "randomized" for route in routes]
+    is_wide = _is_wide(needs, regions, sizes, n_times, groups, too_large=needed > budget)
     wide = _wide_regions(method, needs, subjects, regions, np.flatnonzero(is_wide & (sizes > 0)), fitting)
-
-    small, spans, task_bytes = np.flatnonzero(~is_wide & (sizes > 0)), [], 0
-    all_bytes = 4 * subjects.has_time.size * subjects.coords.sizes["voxel"]
-    reads_first = len(groups) == 1 and all_bytes <= min(4 * BATCH_CELLS, budget / 4) and small.size > 1
+    small = np.flatnonzero(~is_wide & (sizes > 0))
+    is_little = 4 * subjects.has_time.size * n_columns <= min(4 * BATCH_CELLS, budget / 4)
+    reads_first = is_little and len(groups) == 1 and small.size > 1
     stack_cells = min(_CARD_STACK_CELLS if subjects.data[0].on_card else _STACK_CELLS, budget // 200)
-    if small.size:
-        job = f"A {regions.dim or 'region'} of {sizes[small].max():,} voxels, for {n} subjects at once,"
-        check_task_memory(needed[small].max(), job, "Use a smaller radius. " if regions.overlap else "")
-        working = max(needed[small].max(), reading + 48 * min(stack_cells, n * n_times * sizes.sum()))
-        spans, held = _spans(needs, subjects, regions, small, groups, reads_first, budget - working)
-        task_bytes = int(working + held)
-    return Schedule(
-        groups,
-        spans,
-        wide,
-        reads_first,
-        stack_cells,
-        task_bytes,
-        _model_bytes(method, needs, subjects, regions),
+    model_bytes = _model_bytes(method, needs, subjects, regions)
+    if not small.size:
+        return Schedule(groups, [], wide, reads_first, stack_cells, 0, model_bytes)
+
+    job = f"A {regions.dim or 'region'} of {sizes[small].max():,} voxels, for {n} subjects at once,"
+    check_task_memory(needed[small].max(), job, "Use a smaller radius. " if regions.overlap else "")
+    working = max(needed[small].max(), reading + 48 * min(stack_cells, n * n_times * sizes.sum()))
+    spans, held = _spans(needs, subjects, regions, small, groups, reads_first, budget - working)
+    return Schedule(groups, spans, wide, reads_first, stack_cells, int(working + held), model_bytes)
+
+
+def _is_wide(
+    needs: Needs,
+    regions: Regions,
+    sizes: np.ndarray,
+    n_times: int,
+    groups: list[list[int]],
+    too_large: np.ndarray,
+) -> np.ndarray:
+    """Which regions are summarised subject by subject. That gives the same result as one task for everyone would."""
+    if regions.overlap:
+        return np.zeros(sizes.size, bool)
+    routes = (
+        route_of(n_times, n, needs.rank, exact=needs.exact, longest=_longest(needs)) for n in sizes.tolist()
     )
+    sketched = np.array([route.name == "randomized" for route in routes])
+    if len(groups) > 1:
+        return sketched | (_LEAST_GROUP * n_times * sizes > _GROUP_CELLS)
+    most_cells = BATCH_CELLS / 2 if regions.dim else 0 if needs.by_subject else ONE_TASK_CELLS
+    return sketched | too_large | (len(groups[0]) * n_times * sizes > most_cells)
 
 
 def stack_bytes(n_subjects: int, n_times: int, sizes: np.ndarray, *, linear: bool) -> np.ndarray:
@@ -144,7 +141,8 @@ def _wide_regions(
         if fitting and has.size > 1:
             method.check_memory(subjects.has_time[has], n_voxels[has], needs)
         routes = choose_routes(subjects, n_voxels, needs.rank, exact=needs.exact, longest=_longest(needs))
-        wide.append(WideRegion(number, n_voxels, {index: routes[index] for index in has.tolist()}))
+        columns = regions.voxels(number) if regions.dim else None
+        wide.append(WideRegion(number, columns, n_voxels, {index: routes[index] for index in has.tolist()}))
     return wide
 
 
@@ -162,36 +160,30 @@ def _spans(
     n_tasks = -(-_TASKS_PER_THREAD * max(workers.number, 1) * workers.threads // len(groups))
     k = min(needs.most_components, int(regions.sizes[small].max()))
     per_voxel, per_member = 4 * n * n_times, 16 * n * (k if needs.linear else n_times)
-    most_voxels, most_members = (
-        min(room / 2 / per_voxel, 1.25 * BATCH_CELLS / n / n_times),
-        room / 4 / per_member,
-    )
-    n_members, columns = regions.sizes[small].sum(), regions.membership.indices
-    if reads_first or regions.overlap:
-        runs, most_members = [small], min(most_members, 1.1 * n_members / n_tasks * (1 if reads_first else 2))
-    else:  # the regions that end in the same block, so that few blocks are needed by two tasks
-        edges = max((source.edges for source in subjects.data), key=len)
-        block = np.searchsorted(edges, columns[regions.membership.indptr[small + 1] - 1], "right")
+    most_voxels = min(room / 2 / per_voxel, 1.25 * BATCH_CELLS / n / n_times)
+    most_members, runs = room / 4 / per_member, [small]
+    edges = max((source.edges for source in subjects.data), key=len)
+    by_block = not (reads_first or regions.overlap)
+    if by_block:  # the regions that end in the same block, so that few blocks are needed by two tasks
+        last = regions.membership.indices[regions.membership.indptr[small + 1] - 1]
+        block = np.searchsorted(edges, last, "right")
         runs = [small[block == number] for number in np.unique(block)]
+    else:  # even shares; but fewer of them if each reads its own blocks
+        most_members = min(most_members, (1.1 if reads_first else 2.2) * regions.sizes[small].sum() / n_tasks)
     found = [batch for run in runs for batch in regions.batches(run, most_voxels, most_members)]
     held = max(per_voxel * batch.voxels.size + per_member * batch.members.size for batch in found)
-    if (
-        reads_first
-        or regions.overlap
-        or (np.diff(np.concatenate([batch.slots for batch in found])) < 0).any()
-    ):
+    if not by_block or (np.diff(np.concatenate([batch.slots for batch in found])) < 0).any():
         return [[batch] for batch in found], held
+
     # A task keeps what it has read for its next batch, and the factors of its regions until they are merged.
-    ahead = per_voxel * max(
-        int(np.diff(edges).max()) - min(batch.voxels.size for batch in found[:-1] or found), 0
-    )
-    factors = (
-        5 * 4 * n_times * min(3 * k, n_times) * max(batch.ids.size for batch in found) * (len(groups) > 1)
-    )
-    length = min(-(-len(found) // n_tasks), (room - held - ahead) // max(factors, 1), _LONGEST_SPAN)
-    if len(groups) > 1:  # each pass is another, so longer spans save more than further tasks gain
-        length = min(len(found), (room - held - ahead) // factors, _LONGEST_SPAN)
-    length = -(-len(found) // -(-len(found) // max(int(length), 1)))
+    narrowest = min(batch.voxels.size for batch in found[:-1] or found)
+    ahead, factors = per_voxel * max(int(np.diff(edges).max()) - narrowest, 0), 0
+    length = -(-len(found) // n_tasks) if held + ahead <= room else 1
+    if len(groups) > 1:  # there are two passes, so longer spans save more than further tasks gain
+        factors = (FAN_IN + 1) * 4 * n_times * min(3 * k, n_times) * max(batch.ids.size for batch in found)
+        length = int((room - held - ahead) // factors)
+    n_spans = -(-len(found) // int(np.clip(length, 1, _LONGEST_SPAN)))
+    length = -(-len(found) // n_spans)
     return batches(found, length), held + factors * length + ahead * (length > 1)
 
 

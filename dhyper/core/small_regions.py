@@ -1,0 +1,385 @@
+"""The tasks on small regions. Each reads a span of batches for one group of subjects, a batch at a time.
+
+A batch is fitted in stacks: regions of like size, which are padded to one array and given to the method together.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from dhyper.core import fitting
+from dhyper.core.arrays import Array, by_kind, cast, double, join_padded, like, namespace, to_host
+from dhyper.core.decompose import checked_scale
+from dhyper.core.fitting import Arrays, Job
+from dhyper.core.group import Group
+from dhyper.core.lags import trends
+from dhyper.core.linalg import polar, power, squares, to_power
+from dhyper.core.method import Solution, Weights, join_arrays
+from dhyper.core.regions import Batch, stacks
+from dhyper.core.results import Result
+from dhyper.core.series import Series, read_series
+from dhyper.core.subjects import BlockReader
+from dhyper.core.summary import Factor, Gram, Summary
+from dhyper.errors import InputError, held_warnings
+from dhyper.store.location import Location
+
+_TREND_VOXELS = 512
+_ROTATED_CELLS = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class BatchWork:
+    """A batch of regions, and what is to be kept of it."""
+
+    batch: Batch
+    with_trends: bool  # whether the subjects are checked for lags in it
+    files: list[Location | None]  # checkpoints: one for each group's maps, and last the shared arrays
+
+
+class SubjectReader(NamedTuple):
+    blocks: BlockReader
+    columns: (
+        np.ndarray | None
+    )  # the subject's column of each of the regions' voxels, unless those are columns
+
+
+@dataclass
+class BatchFit:
+    """What has been learned of a batch. The first axis of every array is its regions, or their members."""
+
+    shared: Arrays = field(default_factory=dict)  # the choice, with the `template` or with a group's `factor`
+    own: Arrays = field(default_factory=dict)  # the second axis is subjects
+    warnings: list[tuple[int, str]] = field(default_factory=list)  # by the region's position among all
+
+
+class BatchMaps(NamedTuple):
+    """The maps of some groups in a batch."""
+
+    results: list[Result]
+    anatomy: np.ndarray | None  # searchlights only: the sum of X'G over the subjects, as (member, component)
+
+
+# Where one group is everyone, one task does it all
+
+
+def fit_span(job: Job, span: list[BatchWork], readers: list[SubjectReader]) -> list[Result]:
+    results, series = [], _read(span, readers)
+    for work in span:
+        fit, maps = _map_batch(job, work, next(series), None, work.files[0])
+        results += [*maps.results, _shared_result(work, BatchFit(fit.shared), maps.anatomy)]
+    return results
+
+
+# Otherwise: `decompose_group` for each group, a tree of `combine_groups`, `solve_span`, then `map_group` for each
+
+
+def decompose_group(
+    job: Job, span: list[BatchWork], readers: list[SubjectReader], chosen: list[BatchFit] | None
+) -> list[BatchFit]:
+    """The first pass for one group. The first group makes the choice, which the others are given."""
+    series = _read(span, readers)
+    choices = [None] * len(span) if chosen is None else [fit.shared for fit in chosen]
+    return [
+        _BatchFitter(job, work.batch, next(series), merging=True).fit(choice)
+        for work, choice in zip(span, choices, strict=True)
+    ]
+
+
+def choices_of(first: list[BatchFit]) -> list[BatchFit]:
+    return [BatchFit(_choice_in(fit.shared)) for fit in first]
+
+
+def _choice_in(shared: Arrays) -> Arrays:
+    return {name: values for name, values in shared.items() if name not in ("template", "factor", "counts")}
+
+
+def combine_groups(groups: list[list[BatchFit]], job: Job) -> list[BatchFit]:
+    merged = []
+    for fits in zip(*groups, strict=True):
+        merged.append(BatchFit(warnings=list(dict.fromkeys(each for fit in fits for each in fit.warnings))))
+        if found := [fit.shared for fit in fits if "factor" in fit.shared]:
+            merged[-1].shared["factor"] = job.method.combine([each["factor"] for each in found])
+            merged[-1].shared["counts"] = np.sum([each["counts"] for each in found], axis=0)
+    return merged
+
+
+def solve_span(job: Job, merged: list[BatchFit], chosen: list[BatchFit]) -> list[BatchFit]:
+    """Each batch's choice and template."""
+    solved = []
+    for fit, choice in zip(merged, (each.shared for each in chosen), strict=True):
+        if "factor" in fit.shared:
+            solution = job.method.template_of(fit.shared["factor"].astype(float), choice, job.counts)
+            template = fitting.with_absent_rows(job, solution.template, fit.shared["counts"])
+            choice = choice | solution.found | {"template": template}
+        solved.append(BatchFit(choice, warnings=fit.warnings))
+    return solved
+
+
+def map_group(
+    job: Job, span: list[BatchWork], readers: list[SubjectReader], solved: list[BatchFit], number: int
+) -> list[BatchMaps]:
+    """The second pass, for the group of this number."""
+    series = _read(span, readers)
+    return [
+        _map_batch(job, work, next(series), fit.shared, work.files[number])[1]
+        for work, fit in zip(span, solved, strict=True)
+    ]
+
+
+def join_groups(groups: list[list[BatchMaps]]) -> list[BatchMaps]:
+    joined = []
+    for maps in zip(*groups, strict=True):
+        sums = [each.anatomy[None] for each in maps if each.anatomy is not None]
+        results = [result for each in maps for result in each.results]
+        joined.append(BatchMaps(results, join_padded(sums).sum(axis=0) if sums else None))
+    return joined
+
+
+def finish_span(span: list[BatchWork], solved: list[BatchFit], mapped: list[BatchMaps]) -> list[Result]:
+    results = []
+    for work, fit, maps in zip(span, solved, mapped, strict=True):
+        results += [*maps.results, _shared_result(work, fit, maps.anatomy)]
+    return results
+
+
+# New subjects take only the second pass
+
+
+def calibrate_group(
+    job: Job,
+    span: list[BatchWork],
+    readers: list[SubjectReader],
+    frozen: list[Mapping[str, Callable[[], np.ndarray]]],
+) -> list[Result]:
+    """`frozen` reads each batch's choice and template from a model."""
+    results, series = [], _read(span, readers)
+    for work, arrays in zip(span, frozen, strict=True):
+        given = {name: read() for name, read in arrays.items()}
+        results += _map_batch(job, work, next(series), given, None)[1].results
+    return results
+
+
+def _read(span: list[BatchWork], readers: list[SubjectReader]) -> Iterator[list[Series]]:
+    """The subjects' series of each batch in turn."""
+    voxels = [work.batch.voxels for work in span]
+    each = [
+        read_series(reader, voxels if columns is None else [columns[own] for own in voxels])
+        for reader, columns in readers
+    ]
+    for _ in span:
+        yield [next(own) for own in each]
+
+
+def _map_batch(
+    job: Job, work: BatchWork, series: list[Series], given: Arrays | None, file: Location | None
+) -> tuple[BatchFit, BatchMaps]:
+    batch = work.batch
+    fit = _BatchFitter(job, batch, series, merging=False).fit(given)
+    own, fit.own = fit.own, {}
+    anatomy = own.pop("anatomy").sum(axis=1) if "anatomy" in own else None
+    if work.with_trends:
+        own["trends"] = _trends(job, series)[None]
+    result = Result.of(batch.numbers, batch.slots, own, subjects=job.positions, warnings=fit.warnings)
+    return fit, BatchMaps([result.saved(file)], anatomy)
+
+
+def _shared_result(work: BatchWork, fit: BatchFit, anatomy: np.ndarray | None) -> Result:
+    """A searchlight's components go back to its voxels by polar(X'G), which best meets the subjects' mean."""
+    batch, shared = work.batch, dict(fit.shared)
+    if anatomy is not None:
+        shared["to_voxels"] = back = np.zeros_like(anatomy)
+        for _, members in stacks(batch.sizes, np.arange(batch.ids.size), _ROTATED_CELLS / anatomy.shape[1]):
+            inside = members >= 0
+            back[members[inside]] = polar(anatomy[members].astype(float) * inside[..., None])[inside]
+    return Result.of(batch.numbers, batch.slots, shared, warnings=fit.warnings).saved(work.files[-1])
+
+
+class _Stack(NamedTuple):
+    """Regions of like size that the same subjects have."""
+
+    regions: np.ndarray  # positions in the batch
+    members: np.ndarray  # (region, member): positions in the batch, or -1
+    who: np.ndarray  # a mask of the subjects
+
+
+class _StackFit(NamedTuple):
+    stack: _Stack
+    warnings: list[tuple[int, str]]  # by the region's position in the stack
+    shared: Arrays  # (region, ...)
+    by_region: Arrays  # (region, subject, ...)
+    by_member: Arrays  # (member, subject, ...)
+
+
+class _BatchFitter:
+    """Fits one batch for one group. If the group is `merging` with others, it gives its factor, and no maps."""
+
+    def __init__(self, job: Job, batch: Batch, series: list[Series], *, merging: bool) -> None:
+        self._job, self._batch, self._series, self._merging = job, batch, series, merging
+        self._has = batch.count(np.array([own.varies for own in series])) > 0  # (subject, region)
+
+    def fit(self, given: Arrays | None) -> BatchFit:
+        """`given` may hold each region's choice; or that and its template, onto which the subjects are only mapped."""
+        batch, n_regions = self._batch, self._batch.ids.size
+        usable, warnings = self._usable(given)
+        # A searchlight may take the choice of a neighbour, which is therefore fitted first.
+        follows = (batch.tuned_as != np.arange(n_regions)) & usable[batch.tuned_as]
+        follows &= self._job.needs.tunes and given is None
+        fits = [self._fit_naming(stack, given) for stack in self._stacks(usable & ~follows, given)]
+        if (usable & follows).any():
+            leading = join_arrays(
+                [fit.stack.regions for fit in fits], [fit.shared for fit in fits], n_regions
+            )
+            given = {name: values[batch.tuned_as] for name, values in _choice_in(leading).items()}
+            fits += [self._fit_naming(stack, given) for stack in self._stacks(usable & follows, given)]
+
+        regions = [fit.stack.regions for fit in fits]
+        members = [fit.stack.members[fit.stack.members >= 0] for fit in fits]
+        shared = join_arrays(regions, [fit.shared for fit in fits], n_regions)
+        own = join_arrays(regions, [fit.by_region for fit in fits], n_regions)
+        own |= join_arrays(members, [fit.by_member for fit in fits], batch.members.size)
+        for fit in fits:
+            warnings += [(int(batch.numbers[fit.stack.regions[place]]), text) for place, text in fit.warnings]
+        return BatchFit({"n_components": np.zeros(n_regions, int)} | shared, own, warnings)
+
+    def _usable(self, given: Arrays | None) -> tuple[np.ndarray, list[tuple[int, str]]]:
+        """The regions that enough subjects have; and warnings of the others, and of subjects who lack one."""
+        job, has = self._job, self._has
+        if job.dim is None and not has.all():
+            constant = job.ids[has[:, 0].argmin()]
+            raise InputError(
+                f"Subject {constant!r} does not vary over these time points. Leave the subject out."
+            )
+        kept = has.sum(axis=0) >= 2 if given is None else given["n_components"] > 0
+        warnings = [(region, fitting.LEFT_OUT) for region in np.flatnonzero(~kept) if given is None]
+        for region in np.flatnonzero(kept & ~has.all(axis=0) & (not self._merging)):
+            warnings.append((region, fitting.absent_warning(job, ~has[:, region])))
+        usable = kept & (has.sum(axis=0) >= (2 if self._merging else 1))
+        return usable, [(int(self._batch.numbers[region]), text) for region, text in warnings]
+
+    def _stacks(self, marked: np.ndarray, given: Arrays | None) -> Iterator[_Stack]:
+        job, sizes, chosen = self._job, self._batch.sizes, np.flatnonzero(marked)
+        keys = [self._has.T, sizes < job.run.size]
+        if given is not None and "template" in given:
+            keys.append(np.isfinite(given["template"][..., 0]))
+        for alike in by_kind(*(key[chosen] for key in keys)):
+            who = self._has[:, chosen[alike[0]]]
+            most = job.stack_cells / who.sum() / job.run.size
+            if not job.needs.linear:  # such a summary is time by time
+                most *= min(sizes[chosen[alike]].min() / job.run.size, 1)
+            for regions, members in stacks(sizes, chosen[alike], most):
+                yield _Stack(regions, members, who)
+
+    def _fit_naming(self, stack: _Stack, given: Arrays | None) -> _StackFit:
+        """`_fit_stack`, with plain warnings put down to all its regions, and a refusal to the one at fault."""
+        try:
+            with held_warnings() as texts:
+                fit = self._fit_stack(stack, given)
+        except InputError:
+            for place, region in enumerate(stack.regions):
+                alone = _Stack(region[None], stack.members[[place], : self._batch.sizes[region]], stack.who)
+                with held_warnings(), fitting.naming(self._job.dim, self._batch.ids[region]):
+                    self._fit_stack(alone, given)
+            raise
+        fit.warnings.extend((place, text) for place in range(stack.regions.size) for text in texts)
+        return fit
+
+    def _fit_stack(self, stack: _Stack, given: Arrays | None) -> _StackFit:
+        job, method = self._job, self._job.method
+        choice = {name: values[stack.regions] for name, values in (given or {}).items()}
+        template = choice.pop("template", None)
+        inside = stack.members >= 0
+        voxels = np.where(inside, self._batch.members[stack.members], -1)
+        series = [own for own, has in zip(self._series, stack.who, strict=True) if has]
+        rows = fitting.rows_to_fit(job, stack.who, None if template is None else template[0])
+        x, means, group = _summarise(job, series, voxels, stack.who, rows)
+
+        if self._merging:
+            learning, choice = fitting.choose(job, group, choice or None)
+            factor = method.decompose(learning, choice, job.counts).astype(np.float32)
+            counts = np.tile(group.counts, (len(voxels), 1))
+            return _StackFit(stack, group.warnings, choice | {"factor": factor, "counts": counts}, {}, {})
+        if template is None:
+            choice, solution = fitting.solve(job, group, choice or None)
+            shared = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
+        else:
+            fitting.inspect_newcomers(job, group, choice)
+            solution, shared = Solution(np.nan_to_num(template)), {}
+
+        [weights] = group.each(method.map, solution.template, choice, own=solution.own)
+        overlap = job.dim == "searchlight"
+        used = np.array([(own.varies if overlap else own.present)[voxels] for own in series])
+        by_voxel = _maps(x, weights, anatomy=overlap) | {"mean": means, "used": used}
+        by_member = {name: values[:, inside] for name, values in by_voxel.items()}
+        by_region = fitting.own_arrays(weights, len(series))
+        if overlap:  # the slope of the mapped training rows on the template, <XR, G> / <G, G>
+            products = (by_voxel["maps"] * by_voxel["anatomy"].astype(float)).sum(axis=(2, 3))
+            by_region["slope"] = products * to_host(to_power(squares(weights.target), -1))
+        return _StackFit(
+            stack, group.warnings, shared, _of_all(by_region, stack.who), _of_all(by_member, stack.who)
+        )
+
+
+def _summarise(
+    job: Job, series: list[Series], voxels: np.ndarray, who: np.ndarray, rows: np.ndarray
+) -> tuple[Array, np.ndarray, Group]:
+    """The centred (subject, region, time, member) data, the means that were taken off, and their group."""
+    ids, n_times = [subject for subject, has in zip(job.ids, who, strict=True) if has], rows.shape[1]
+    if (few := rows.sum(axis=1) < 2).any():
+        raise InputError(
+            f"Subject {ids[few.argmax()]!r} has no time points that the others have too. Leave the subject out."
+        )
+    is_narrow = voxels.shape[1] < n_times
+    x = namespace(series[0].values).stack([own.of(voxels).mT for own in series]).mT
+    x = double(x) if is_narrow else x
+    rest = like(rows / rows.sum(axis=1, keepdims=True), x)[:, None, None, :] @ x
+    x -= rest
+    if not rows.all():
+        x *= like(rows[:, None, :, None], x)
+    means = np.array([own.mean[voxels] for own in series]) + to_host(rest[:, :, 0, :])
+
+    n_voxels = np.array([(own.present[voxels] & (voxels >= 0)).sum(axis=1) for own in series])
+    classes = np.where(rows, job.classes[who], -1)
+    about = Summary(x, rows=rows, classes=classes, n_voxels=n_voxels, energy=np.zeros(n_voxels.shape))
+    with np.errstate(invalid="ignore", over="ignore"):
+        if is_narrow:
+            summary: Summary = about.in_form(Factor, x, energy=to_host(squares(x)))
+        else:
+            summary = Gram.of(double(x @ x.mT), about)
+    widths = n_voxels if is_narrow else np.full_like(n_voxels, n_times)
+    summaries, places = [checked_scale(summary, ids)], np.arange(len(voxels))
+    return x, means, Group(ids, rows, classes, job.run, n_voxels, widths, widths, summaries, None, places)
+
+
+def _maps(x: Array, weights: Weights, *, anatomy: bool) -> Arrays:
+    """(subject, region, member, component) products of the voxels with the weights."""
+    toward = double(x.mT @ cast(weights.target, x))
+    arrays = {
+        "maps": x.mT if weights.forward is None else x.mT @ cast(weights.forward, x),
+        "patterns": toward @ power(weights.target.mT @ weights.target, -1),
+    }
+    if anatomy:
+        arrays["anatomy"] = toward
+    return {name: to_host(values).astype(np.float32) for name, values in arrays.items()}
+
+
+def _of_all(arrays: Arrays, who: np.ndarray) -> Arrays:
+    """Arrays over the subjects that a mask marks, as arrays whose second axis is all subjects."""
+    filled = {name: np.zeros((who.size, *values.shape[1:]), values.dtype) for name, values in arrays.items()}
+    for name, values in filled.items():
+        values[who] = arrays[name]
+    return {name: values.swapaxes(0, 1) for name, values in filled.items()}
+
+
+def _trends(job: Job, series: list[Series]) -> np.ndarray:
+    """The subjects' (subject, time, trend) principal time courses, over a sample of a batch's voxels."""
+    found, one = [], np.ones((1, 1))
+    for own, rows in zip(series, job.rows[:, None], strict=True):
+        if not (voxels := np.flatnonzero(own.varies)).size:
+            found.append(np.zeros((1, rows.size, 0), np.float32))
+            continue
+        x = own.of(voxels[None, :: -(-voxels.size // _TREND_VOXELS)])[None, ...]
+        x = x / namespace(x).max(namespace(x).abs(x))
+        found.append(trends(Factor(x, rows=rows, classes=rows, n_voxels=one, energy=one))[0])
+    return join_padded(found)

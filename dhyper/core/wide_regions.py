@@ -1,0 +1,143 @@
+"""Fitting a region that is too wide for one task, such as a whole brain.
+
+The first pass summarises each subject (`decompose`). The method then runs on those summaries as tasks, and ends
+with each subject's weights over time. The second pass multiplies the voxels by those, a block at a time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dhyper.core import fitting
+from dhyper.core.arrays import Array, cast, keep, like, namespace, to_host
+from dhyper.core.decompose import decompose
+from dhyper.core.fitting import Arrays, Job
+from dhyper.core.inspection import find_trends
+from dhyper.core.linalg import power
+from dhyper.core.method import Choice, Method, Solution
+from dhyper.core.products import levelled
+from dhyper.core.results import Result
+from dhyper.core.schedule import WideRegion
+from dhyper.core.scratch import Scratch
+from dhyper.core.subjects import BlockReader, Subjects
+from dhyper.core.summary import Factor, Summary
+from dhyper.errors import held_warnings
+from dhyper.store.location import Location
+
+
+class _Own(NamedTuple):
+    """What one subject's task is given beside its summary."""
+
+    position: int
+    trends: np.ndarray | None
+    solved: np.ndarray | None  # its part of `Solution.own`
+    file: Location | None
+
+
+def fit_wide_region(
+    job: Job,
+    subjects: Subjects,
+    wide: WideRegion,
+    frozen: Arrays | None,
+    files: list[Location | None],
+    *,
+    with_trends: bool,
+) -> list[Result]:
+    """Each subject's weights, and last the shared arrays. `frozen` is a model's choice and template, if there is one."""
+    number, who = np.array([wide.number]), wide.n_voxels > 0
+    choice = dict(frozen or {})
+    template = choice.pop("template", None)
+    if frozen and not choice["n_components"].all():
+        return []
+    if who.sum() < (1 if frozen else 2):
+        text = fitting.absent_warning(job, ~who) if frozen else fitting.LEFT_OUT
+        return [Result.of(number, number[:0], {}, warnings=[(wide.number, text)])]
+    rows = np.zeros_like(job.rows)
+    rows[who] = fitting.rows_to_fit(job, who, None if template is None else template[0])
+
+    with held_warnings() as texts, Scratch(files[-1].parent if files[-1] else None) as scratch:
+        group = decompose(subjects.with_rows(rows), wide.routes, wide.n_voxels, scratch, wide.columns)
+        trends = find_trends(group) if with_trends else {}
+        if template is None:
+            choice, solution = fitting.solve(job, group)
+            shared = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
+        else:
+            fitting.inspect_newcomers(job, group, choice)
+            solution, shared = Solution(np.nan_to_num(template)), {}
+        position = {subject: index for index, subject in enumerate(subjects.ids)}
+        own = [
+            _Own(
+                position[subject],
+                trends.get(subject),
+                None if solution.own is None else solution.own[[n]],
+                files[n],
+            )
+            for n, subject in enumerate(group.ids)
+        ]
+        tasks = group.each(weigh_subject, job.method, solution.template, choice, wide.number, own=own)
+        results = group.compute(tasks, "Weighing the subjects")
+
+    texts += [text for _, text in group.warnings]
+    texts += [] if who.all() else [fitting.absent_warning(job, ~who)]
+    last = Result.of(number, number[:0], shared, warnings=[(wide.number, text) for text in texts])
+    return [*results, last.saved(files[-1])]
+
+
+def weigh_subject(
+    summary: Summary, method: Method, template: np.ndarray, choice: Choice, region: int, own: _Own
+) -> Result:
+    """One subject's `weights`. Their columns give its maps, if the model has any; its patterns; and its means."""
+    with held_warnings() as texts:
+        weights = method.map(summary, template, choice, *([] if own.solved is None else [own.solved]))
+    backward = weights.target @ power(weights.target.mT @ weights.target, -1)
+    sides = [backward] if weights.forward is None else [weights.forward, backward]
+    columns = to_host(summary.centred(namespace(backward).concat(sides, axis=-1))[0])[0, 0]
+    columns = np.column_stack([columns, summary.rows[0] / summary.rows.sum()])
+    # Products of float32 are twice as fast, and a Gram matrix or a sketch was no more precise.
+    columns = columns.astype(float if type(summary) is Factor else np.float32)
+
+    arrays = fitting.own_arrays(weights, 1) | {"weights": columns[None, None]}
+    if own.trends is not None:
+        arrays["trends"] = own.trends[None, None]
+    regions, warnings = np.array([region]), [(region, text) for text in texts]
+    result = Result.of(regions, regions[:0], arrays, subjects=[own.position], warnings=warnings)
+    to_come = {
+        "maps": ((len(columns) if weights.forward is None else weights.forward.shape[-1],), "float32"),
+        "patterns": ((backward.shape[-1],), "float32"),
+        "mean": ((), "float64"),
+        "used": ((), "bool"),
+    }
+    return replace(result, shapes=result.shapes | to_come).saved(own.file)
+
+
+def second_pass(
+    reader: BlockReader, subject: int, wide: list[tuple[Result, np.ndarray | None]]
+) -> Iterator[tuple[np.ndarray, Arrays]]:
+    """Some of a subject's columns at a time, with their maps.
+
+    `wide` has the subject's result in each wide region here, and that region's columns, unless it has all.
+    """
+    weights = [result.load(["weights"], subject)["weights"][0][reader.rows] for result, _ in wide]
+    wanted = [columns for _, columns in wide if columns is not None]
+    for columns, x, means in reader.only(np.concatenate(wanted) if wanted else None).cells():
+        x, taken_off = levelled(x, means)
+        for (result, own), own_weights in zip(wide, weights, strict=True):
+            inside = np.ones(columns.size, bool) if own is None else np.isin(columns, own)
+            if inside.any():
+                [k] = result.shapes["patterns"][0]
+                found = _maps_of_block(keep(x, inside, 1), own_weights, k, reader.rows)
+                found["mean"] += 0 if taken_off is None else to_host(taken_off)[inside]
+                yield columns[inside], found
+        del x  # before the next block is read
+
+
+def _maps_of_block(x: Array, weights: np.ndarray, k: int, rows: np.ndarray) -> Arrays:
+    there = like(weights, x, cast=False)
+    products = to_host(there.T @ cast(x, there)).T
+    maps, patterns, mean = products[:, : -k - 1], products[:, -k - 1 : -1], products[:, -1].astype(float)
+    if not maps.shape[1]:  # the model keeps the centred rows themselves
+        maps = np.zeros((len(mean), rows.size), np.float32)
+        maps[:, rows] = (to_host(x) - mean).T * (weights[:, -1] > 0)
+    return {"maps": maps, "patterns": patterns, "mean": mean, "used": np.ones(len(mean), bool)}
