@@ -54,6 +54,12 @@ def client(cluster):
         yield connected
 
 
+@pytest.fixture
+def as_wide(monkeypatch):
+    """Even a tiny single region is fitted as a wide one is, with tasks for each subject and two passes."""
+    monkeypatch.setattr("dhyper.core.schedule.ONE_TASK_CELLS", 0)
+
+
 @pytest.fixture(params=["strict", pytest.param("cupy", marks=pytest.mark.gpu)])
 def on_device(request):
     """Puts a host array on a device that is not NumPy's. `make test-gpu` selects the CuPy cases."""

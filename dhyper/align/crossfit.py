@@ -170,27 +170,24 @@ class _SharedFold:
     def _group(self, subjects: Subjects) -> Group:
         """The group on these subjects' rows, with the test rows held out. Aligners of the same rows share it."""
         if (key := subjects.has_time.tobytes()) not in self._groups:
-            whole, position = self._whole, {subject: index for index, subject in enumerate(self._whole.ids)}
-            rows, classes = (
-                np.zeros((len(whole.ids), 2, whole.run.size), bool),
-                np.full_like(whole.classes, -1),
+            whole, (train, test) = self._whole, self._sides
+            rows = np.zeros((len(whole.ids), 2, train.size), bool)
+            rows[:, 0][self._cells(subjects, train)] = subjects.has_time
+            rows[:, 1][self._cells(self._test, test)] = self._test.has_time
+            classes = np.full(whole.rows.shape, -1)
+            classes[self._cells(subjects, train)] = subjects.classes
+            orders = [(self._order or {}).get(subject, np.arange(train.size)) for subject in whole.ids]
+            own = list(zip(orders, classes[:, None], rows[:, None], strict=True))
+            self._groups[key] = replace(
+                replace(whole, classes=classes).split(train, test, rows),
+                summaries=whole.map(_split, train, test, own=own, step="Splitting the summaries").summaries,
+                run=subjects.coords["run"].values,
             )
-            for side, own in enumerate((subjects, self._test)):
-                rows[np.ix_([position[subject] for subject in own.ids], [side], self._sides[side])] = (
-                    own.has_time[:, None]
-                )
-            classes[np.ix_([position[subject] for subject in subjects.ids], self._sides[0])] = (
-                subjects.classes
-            )
-            unmoved = np.arange(whole.run.size)
-            own = [
-                ((self._order or {}).get(subject, unmoved), classes[[i]], rows[[i]])
-                for i, subject in enumerate(whole.ids)
-            ]
-            group = replace(whole, classes=classes).split(*self._sides, rows)
-            summaries = whole.map(_split, *self._sides, own=own, step="Splitting the summaries").summaries
-            self._groups[key] = replace(group, summaries=summaries, run=subjects.coords["run"].values)
         return replace(self._groups[key], warnings=[])
+
+    def _cells(self, subjects: Subjects, side: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Where one side's subjects and time points are in the whole group."""
+        return np.ix_(np.array([self._whole.ids.index(subject) for subject in subjects.ids]), side)
 
 
 def _split(

@@ -293,7 +293,7 @@ def _held_out_cosines(group: Group, penalties: Sequence[Penalty]) -> np.ndarray 
             sides = np.stack(
                 [_training_rows(held, gap, codes, n_classes), held & (codes != UNLABELLED)], axis=1
             )
-            train, scored = sides.any(axis=0)
+            train, scored = np.any(sides, axis=0, keepdims=True)[0]
             trials = some.split(train, scored, sides).each(_trials, penalties)
             results.append(
                 some.call(_cosines, trials, np.where(sides[:, 1], codes, UNLABELLED)[:, scored], k[regions])

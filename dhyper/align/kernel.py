@@ -186,7 +186,7 @@ class KernelHyperalignment(RegularizedHyperalignment, method="kernel"):
     @property
     def relative_gamma_(self) -> float | None:
         """What "auto" chose, in units of 1 / a subject's median squared distance; else None."""
-        is_relative = self._method.gamma == "auto" and self._method.kernel != "linear"  # type: ignore[attr-defined]
+        is_relative = self._method.gamma == "auto" and self._method.kernel != "linear"
         return float(self._fitted.state["gamma_setting"]) if is_relative else None
 
     def check(self, subjects: Subjects) -> Needs:

@@ -169,5 +169,6 @@ def join_arrays(places: list[np.ndarray], choices: list[Choice], n_regions: int)
         shape, kind = np.max([values.shape for _, values in given], axis=0)[1:], given[0][1].dtype
         joined[name] = np.full((n_regions, *shape), blank(name, kind), kind)
         for place, values in given:
-            joined[name][(place, *map(slice, values.shape[1:]))] = values
+            corner: tuple = (place, *map(slice, values.shape[1:]))
+            joined[name][corner] = values
     return joined

@@ -32,7 +32,7 @@ from dhyper.core.holdout import MOST_SUBJECTS
 from dhyper.core.memory import INTERPRETER_BYTES, PAUSE, Workers, active_workers, assuming, task_needs
 from dhyper.core.method import Needs
 from dhyper.core.regions import Regions
-from dhyper.core.results import GATHER_BYTES
+from dhyper.core.assembly import GATHER_BYTES
 from dhyper.core.scratch import IN_MEMORY_BYTES
 from dhyper.core.subjects import Subjects
 from dhyper.core.tasks import FAN_IN

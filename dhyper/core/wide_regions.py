@@ -45,7 +45,7 @@ def fit_wide_region(
     *,
     with_trends: bool,
 ) -> list[Result]:
-    """Each subject's weights, and last the shared arrays. `frozen` is a model's choice and template, if there is one."""
+    """Each subject's weights, and last the shared arrays. `frozen` may be a model's choice and template."""
     number, who = np.array([wide.number]), wide.n_voxels > 0
     choice = dict(frozen or {})
     template = choice.pop("template", None)

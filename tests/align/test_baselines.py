@@ -55,7 +55,7 @@ def test_the_probabilistic_model_discounts_a_noisy_subject():
 
 
 @pytest.mark.parametrize("build", [ProcrustesHyperalignment, SharedResponseModel])
-def test_iterating_reads_no_data(build):
+def test_iterating_reads_no_data(build, as_wide):
     reads = Reads(dhyper.simulate(n_subjects=3, n_times=40, n_voxels=50, n_components=K))
     build(n_components=K, n_iter=4).fit(reads.study)
     assert reads.passes == 2

@@ -8,7 +8,6 @@ from aligners import assert_close, assert_matches_dense, only, rows
 
 import dhyper
 from dhyper import LocalDiscriminantHyperalignment as LDHA
-from dhyper.core.classes import pair_scores
 from dhyper.errors import DataWarning, InputError
 
 CLASSES = np.array(list("wxyz"))
@@ -97,11 +96,10 @@ def test_pair_scores_take_in_added_subjects_and_survive_storing(tmp_path):
     assert (after > 0).all()
 
 
-def test_tiles_cover_every_pair():
-    means = np.random.default_rng(0).standard_normal((70, 4, 3))
-    assert_close(
-        pair_scores(means), np.einsum("ick,cd,jdk->ij", means, 1.25 * np.eye(4) - 0.25, means), 1e-12
-    )
+def test_tiles_cover_every_pair(monkeypatch):
+    monkeypatch.setattr("dhyper.align.discriminant._TILE", 3)
+    plain = dense_family.Discriminant(3, ridge=0.5).fit(DATA, LABELS)
+    assert_close(LDHA(ridge=0.5).fit(DATA, LABELS).pair_scores_, plain.pair_scores)
 
 
 def test_the_ridge_has_the_best_cosine_on_held_out_runs(tmp_path):

@@ -28,7 +28,6 @@ from sklearn.exceptions import NotFittedError
 
 import dhyper
 from dhyper import DataWarning, InputError, PiecewiseAlignment, select
-from dhyper.align import region_fits
 
 PROCRUSTES = dhyper.ProcrustesHyperalignment(n_components=K)
 
@@ -84,7 +83,11 @@ def test_matches_the_dense_version(model, expected, data):
     assert voxels.isel(voxel=voxels["voxel_region"].values == 0).isnull().all()
 
 
-@pytest.mark.parametrize("entry", ALIGNERS[3:], ids=lambda entry: entry.name)
+@pytest.mark.parametrize(
+    "entry",
+    [entry for entry in ALIGNERS[3:] if isinstance(entry.build(), dhyper.BaseAligner)],
+    ids=lambda entry: entry.name,
+)
 def test_any_aligner_fits_adds_subjects_and_is_stored(entry, study, tmp_path):
     two = select(study, regions=[5, 9])
     first, later = (two.isel(time=TRAIN).sel(subject=list(ids)) for ids in ("bc", "a"))
@@ -182,17 +185,43 @@ def test_fit_and_transform_each_read_once(study):
     assert reads.passes == 1.25
 
 
-def test_small_regions_share_a_task(tmp_path, monkeypatch):
+def test_small_regions_are_fitted_as_one_array(tmp_path, monkeypatch):
     study = dhyper.from_arrays(planted((96,) * 2, 20), tmp_path / "study.zarr", region=np.arange(96) // 3 + 1)
-    batches, fit_batch = [], region_fits.fit_batch
+    stacks, solve = [], dhyper.ProcrustesHyperalignment.solve
 
-    def noted(job, subjects, columns, *rest):
-        batches.append(len(columns))
-        return fit_batch(job, subjects, columns, *rest)
+    def noted(self, group, choice):
+        stacks.append(group.regions.size)
+        return solve(self, group, choice)
 
-    monkeypatch.setattr(region_fits, "fit_batch", noted)
-    assert PiecewiseAlignment(PROCRUSTES).fit(study).n_components_ == 96
-    assert batches == [4] * 8
+    monkeypatch.setattr(dhyper.ProcrustesHyperalignment, "solve", noted)
+    with dask.config.set(num_workers=1):
+        assert PiecewiseAlignment(PROCRUSTES).fit(study).n_components_ == 96
+    assert stacks == [8] * 4
+
+
+def test_a_lag_is_noticed_once_for_all_regions(tmp_path):
+    data = planted((40,) * 6, 200)
+    data["f"] = np.roll(data["f"], 4, axis=0)
+    study = dhyper.from_arrays(data, tmp_path / "study.zarr", region=np.repeat([1, 2], 20))
+    model = PiecewiseAlignment(PROCRUSTES)
+    with pytest.warns(DataWarning, match=r"Subject 'f' .* lag of \+4") as caught:
+        model.fit(study)
+    assert len(caught) == 1
+    model.fit(study.sel(subject=list("abcd"))).add_subjects(study.sel(subject=["e"]))
+    with pytest.warns(DataWarning, match=r"Subject 'f' .* lag of \+4"):
+        model.add_subjects(study.sel(subject=["f"]))
+
+
+def test_a_refusal_names_the_region_at_fault(tmp_path):
+    data = {s: x * np.where(np.arange(30) // 10 == 1, 1e-6, 1) for s, x in planted((30,) * 3).items()}
+    study = dhyper.from_arrays(
+        data, tmp_path / "study.zarr", region=np.arange(30) // 10 + 1, standardize=False
+    )
+    with (
+        dask.config.set(num_workers=1),
+        pytest.raises(InputError, match="In region 2: epsilon must be at most"),
+    ):
+        PiecewiseAlignment(regularized(epsilon=10.0)).fit(study)
 
 
 def test_a_region_gets_no_more_components_than_its_rank(data, tmp_path):
@@ -264,15 +293,15 @@ def test_another_atlas_is_refused(model, train):
 
 
 def test_a_stopped_fit_does_not_open_and_resumes(train, test, expected, tmp_path, monkeypatch):
-    store, fit, done = tmp_path / "model.zarr", region_fits._fit, []
+    store, solve, done = tmp_path / "model.zarr", dhyper.RegularizedHyperalignment.solve, []
 
-    def stopping(job, region, *rest):
-        done.append(region)
+    def stopping(self, group, choice):
+        done.append(group.n_voxels.max())
         if len(done) == 3:
             raise KeyboardInterrupt
-        return fit(job, region, *rest)
+        return solve(self, group, choice)
 
-    monkeypatch.setattr(region_fits, "_fit", stopping)
+    monkeypatch.setattr(dhyper.RegularizedHyperalignment, "solve", stopping)
     with dask.config.set(scheduler="synchronous"), pytest.raises(KeyboardInterrupt):
         PiecewiseAlignment(regularized()).fit(train, store=store)
     with pytest.raises((dhyper.StoreError, FileNotFoundError)):

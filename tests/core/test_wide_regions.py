@@ -1,4 +1,4 @@
-"""How a fit uses its workers: passes, memory, routes, scratch files and graphs."""
+"""How a wide region uses its workers: passes, memory, routes, scratch files and graphs."""
 
 import shutil
 
@@ -12,7 +12,9 @@ from distributed import Client
 
 import dhyper
 from dhyper import InputError, RegularizedHyperalignment, TooLargeError
-from dhyper.core import decompose, maps, shelf
+from dhyper.core import assembly, decompose, scratch
+
+pytestmark = pytest.mark.usefixtures("as_wide")
 
 
 @pytest.fixture(scope="module")
@@ -81,10 +83,12 @@ def test_a_narrow_first_chunk_does_not_multiply_the_reads(tmp_path):
 
 def test_summaries_in_files_give_the_same_and_are_removed(data, tmp_path, monkeypatch):
     model = regularized(ridge="auto", constraint="subject")
-    expected, written, shelve = model.fit(data).maps_, [], shelf.shelve
-    monkeypatch.setattr(shelf, "_IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(shelf, "shelve", lambda value, file: written.append(file) or shelve(value, file))
-    monkeypatch.setattr(maps, "GATHER_BYTES", 0)
+    expected, written, write = model.fit(data).maps_, [], scratch.write_summary
+    monkeypatch.setattr(scratch, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(
+        scratch, "write_summary", lambda value, file: written.append(file) or write(value, file)
+    )
+    monkeypatch.setattr(assembly, "GATHER_BYTES", 0)
     moved = {subject: strict.asarray(x, device=strict.Device("device1")) for subject, x in data.items()}
     with dask.config.set({"temporary-directory": str(tmp_path), "scheduler": "synchronous"}):
         assert_close(model.fit(moved).maps_, expected)
@@ -98,7 +102,7 @@ def test_summaries_in_files_give_the_same_and_are_removed(data, tmp_path, monkey
 
 def test_a_tree_over_many_subjects_and_tasks(monkeypatch):
     data = {str(number): x for number, x in enumerate(np.hsplit(planted((35 * 50,), 40)["a"], 35))}
-    monkeypatch.setattr(shelf, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(scratch, "IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(decompose, "SPAN_VOXELS", 10)
     lazy = {subject: dask.array.from_array(x, chunks=(-1, 10)) for subject, x in data.items()}
     assert_matches_dense(regularized().fit(lazy), dense.Regularized(K, ridge=0.5).fit(data), data)

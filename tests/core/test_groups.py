@@ -1,0 +1,141 @@
+"""Many subjects are fitted in groups, which merge by the incremental SVD. That reads the study twice."""
+
+import copy
+
+import dask
+import dense
+import numpy as np
+import pytest
+from aligners import ALIGNERS, K, Reads, assert_close, classes, regularized
+from regional import components
+
+import dhyper
+from dhyper import DataWarning, PiecewiseAlignment, select
+from dhyper.core import schedule, small_regions
+
+REGION = np.repeat([1, 2, 3, 4], [20, 24, 30, 22])
+TRAIN, TEST = slice(0, 120), slice(120, None)
+
+
+@pytest.fixture
+def in_groups(monkeypatch):
+    """Twenty subjects make five groups, and so a tree of two levels."""
+    monkeypatch.setattr(schedule, "MOST_SUBJECTS", 4)
+    monkeypatch.setattr(schedule, "BATCH_CELLS", 4 * 120 * 48)
+
+
+def planted(signal=1.0):
+    random = np.random.default_rng(1)
+    shared = np.random.default_rng(0).standard_normal((200, K)) * np.linspace(1, 0.6, K) * signal
+    noisy = (random.normal(shared @ random.standard_normal((K, REGION.size)), 1.5) for _ in range(20))
+    return {f"{number:02}": x.astype(np.float32) for number, x in enumerate(noisy)}
+
+
+def ingest(data, folder):
+    study = dhyper.from_arrays(
+        data, folder / "study.zarr", region=REGION, label=classes(200), standardize=False
+    )
+    return study.load()
+
+
+@pytest.fixture(scope="module")
+def data():
+    data = planted()
+    data["03"][:30] = data["11"][[5, 50, 130]] = np.nan
+    return data
+
+
+@pytest.fixture(scope="module")
+def study(data, tmp_path_factory):
+    return ingest(data, tmp_path_factory.mktemp("groups"))
+
+
+def test_the_merge_truncates_and_stays_near_the_dense_solution(study, data, in_groups, monkeypatch):
+    widths, combine = [], small_regions.combine_groups
+
+    def noted(groups, job):
+        merged = combine(groups, job)
+        widths.append((len(groups), merged[0].shared["factor"].shape[-1]))
+        return merged
+
+    monkeypatch.setattr(small_regions, "combine_groups", noted)
+    model = PiecewiseAlignment(regularized()).fit(study.isel(time=TRAIN))
+    assert set(widths) == {(4, 30), (2, 30)}  # of 80 or more columns in each group
+    for region, own in model.estimators_.items():
+        plain = dense.Regularized(K, ridge=0.5).fit({s: x[TRAIN, region == REGION] for s, x in data.items()})
+        assert own.solver_ == "incremental"
+        assert 1e-4 < dense.subspace_error(own.template_.values, plain.template) < 0.1
+
+
+def test_the_exact_solver_makes_no_groups(study, data, in_groups):
+    own = PiecewiseAlignment(regularized(solver="exact")).fit(study.isel(time=TRAIN)).estimators_[2]
+    plain = dense.Regularized(K, ridge=0.5).fit({s: x[TRAIN, REGION == 2] for s, x in data.items()})
+    assert dense.subspace_error(own.template_.values, plain.template) < 1e-3
+
+
+METHODS = {
+    entry.name: entry.build()
+    for entry in ALIGNERS
+    if entry.name != "deep" and "incremental" not in entry.name
+}
+METHODS = {name: each for name, each in METHODS.items() if isinstance(each, dhyper.BaseAligner)}
+
+
+@pytest.mark.parametrize("name", [*METHODS, "tuned"])
+def test_every_method_scores_as_it_does_in_one_group(name, study, request):
+    model = PiecewiseAlignment(METHODS.get(name))
+    few = select(study, regions=[1, 3])
+    train, test = few.isel(time=TRAIN), few.isel(time=TEST)
+    whole = dhyper.metrics.isc(model.fit(train).transform(test))
+    request.getfixturevalue("in_groups")
+    merged = dhyper.metrics.isc(model.fit(train).transform(test))
+    assert not np.allclose(merged, whole, atol=1e-6)
+    assert merged.mean() > whole.mean() - 0.02 > 0.4
+
+
+def test_noise_gives_chance(tmp_path, in_groups):
+    noise = ingest(planted(signal=0), tmp_path)
+    shared = PiecewiseAlignment(regularized()).fit(noise.isel(time=TRAIN)).transform(noise.isel(time=TEST))
+    assert abs(dhyper.metrics.isc(shared).mean()) < 3 * (2 / (80 * 20 * 4 * K)) ** 0.5
+
+
+def test_the_study_is_read_twice_though_regions_cross_its_chunks(study, in_groups):
+    reads = Reads(study.isel(time=TRAIN).chunk(subject=1, voxel=25))
+    PiecewiseAlignment().fit(reads.study)
+    assert reads.passes == 2
+
+
+def test_orders_workers_and_stores_change_nothing(study, in_groups, tmp_path):
+    train, test = study.isel(time=TRAIN), study.isel(time=TEST)
+    expected = PiecewiseAlignment().fit(train).transform(test).values
+    mixed = train.isel(subject=slice(None, None, -1)).chunk(subject=1, voxel=25)
+    with dask.config.set({"dhyper.task-memory": "3MB", "num_workers": 1}):
+        model = PiecewiseAlignment().fit(mixed, store=tmp_path / "model.zarr")
+    assert_close(model.transform(test), expected, 1e-3)
+
+
+def test_a_cluster_and_another_device_change_nothing(study, in_groups, cluster, on_device, tmp_path):
+    from distributed import Client
+
+    train, test = study.isel(time=TRAIN), study.isel(time=TEST)
+    model = PiecewiseAlignment()
+    expected = model.fit(train).transform(test).values
+    assert_close(model.fit(dhyper.to_device(train, on_device(np.zeros(1)))).transform(test), expected, 1e-3)
+    with Client(cluster):
+        assert_close(model.fit(train, store=tmp_path / "model.zarr").transform(test), expected, 1e-3)
+
+
+def test_subjects_who_lack_a_region_and_many_newcomers(data, in_groups, tmp_path):
+    data = copy.deepcopy(data)
+    data["07"][:, REGION == 2] = np.nan
+    study = ingest(data, tmp_path)
+    twins = study.assign_coords(subject=[f"twin {subject}" for subject in data])
+    with pytest.warns(DataWarning, match="In region 2: Subject '07' has no voxel"):
+        model = PiecewiseAlignment(regularized()).fit(study.isel(time=TRAIN))
+    with pytest.warns(DataWarning, match="In region 2: Subject 'twin 07' has no voxel"):
+        model.add_subjects(twins.isel(time=TRAIN))
+    shared = model.transform(study.isel(time=TEST)).compute()
+    assert components(shared, 2).isnull().all("component").all("time").values.tolist() == [
+        s == "07" for s in data
+    ]
+    assert_close(model.transform(twins.isel(time=TEST)), shared)
