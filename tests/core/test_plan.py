@@ -309,7 +309,6 @@ def test_memory_is_flat_and_within_the_plan(estimator, small, large, tmp_path, m
     studies = [in_blocks(*shape, n_times, width) for shape in (small, large)]
     clone(estimator).fit(studies[0], store=tmp_path / "first")  # for its imports
     found = [measured_and_planned(estimator, each, tmp_path / str(n)) for n, each in enumerate(studies)]
-    print(found)
     for measured, planned in found:
         assert planned / 4 < measured < planned
     # The study has tripled. What grows with it is the client's: masks, ids, the graph and the leak guard's sample.
