@@ -35,7 +35,7 @@ class SearchlightMaps:
         self._shared = [share(batch) for batch in self._batches]
         source = along_first(state["to_voxels"].data)
         self._to_voxels = [read_entries(source, batch.slots) for batch in self._batches]
-        self._gains = state["gain"].values if "gain" in state else np.ones(len(regions))
+        self._gains = state["gain"].values
 
     def apply(
         self,

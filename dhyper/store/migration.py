@@ -411,6 +411,7 @@ def _searchlights(stored: Mapping[str, StoredArray]) -> Arrays:
     gone = ("scale", "searchlight_weight", "searchlight_tile_size")
     arrays: Arrays = {renamed.get(name, name): array for name, array in stored.items() if name not in gone}
     arrays["member_weight"] = xr.Variable("member", stored["searchlight_weight"][()] * fitted[members])
+    arrays["gain"] = xr.Variable("searchlight", np.ones(sizes.size))
     arrays["n_components"] = xr.Variable(
         "searchlight", sizes * np.logical_or.reduceat(fitted[members], bounds[:-1])
     )
