@@ -8,11 +8,15 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from aligners import Reads, assert_close, only, planted, regularized
+from aligners import Reads, assert_close, classes, only, planted, regularized
+from sklearn.base import clone
 
 import dhyper
 from dhyper import InputError, RegularizedHyperalignment, StoreError, load_model
 from dhyper.core import driver
+from dhyper.store.model import Model, read_model, write_model
+from dhyper.store.model_schema import LONG_NAMES
+from dhyper.store.new_store import NewStore
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +68,64 @@ def test_every_fitted_attribute_comes_back(model, original, data):
     xr.testing.assert_identical(loaded.inverse_transform(shared), model.inverse_transform(shared))
 
 
-def test_xarray_reads_the_maps(model, original):
-    np.testing.assert_array_equal(xr.open_zarr(original, consolidated=False)["maps"], model.maps_)
+def test_xarray_shows_the_model(model, original):
+    stored = xr.open_zarr(original, consolidated=False)
+    np.testing.assert_array_equal(stored["maps"], model.maps_)
+    assert {"subject", "time", "run", "label", "voxel_id", "has_voxel"} <= set(stored.coords)
+    assert {"template", "maps", "ridge", "n_components"} <= set(stored.data_vars)
+    assert stored.attrs["estimator"] == "RegularizedHyperalignment"
+    assert json.loads(stored.attrs["parameters"]) == model.get_params()
+    assert {name: x.attrs["long_name"] for name, x in stored.variables.items()}.items() <= LONG_NAMES.items()
+    xr.testing.assert_equal(stored, model._fitted.to_dataset())
+
+
+@pytest.mark.parametrize("by_workers", [False, True])
+def test_a_loaded_model_equals_the_fitted_one(data, tmp_path, by_workers):
+    region = {subject: np.arange(x.shape[1]) % 2 + 1 for subject, x in data.items()}
+    study, store = dhyper.from_arrays(data, tmp_path / "study.zarr", region=region), tmp_path / "model.zarr"
+    model = dhyper.PiecewiseAlignment(regularized()).fit(study)
+    clone(model).fit(study, store=store) if by_workers else model.save(store)
+    assert "long_name" in zarr.open_array(store / "maps").attrs
+    zarr.open_group(store).attrs.pop("coordinates")  # nothing depends on an attribute
+    fitted, loaded = model._fitted, load_model(store)._fitted
+    assert loaded.settings == fitted.settings
+    for pair in (loaded.state, fitted.state), (loaded.parts[0], fitted.parts[0]):
+        assert set(pair[0].coords) == set(pair[1].coords)
+        xr.testing.assert_allclose(*pair, atol=1e-6)
+
+
+@pytest.mark.parametrize("width", [3, 2**18], ids=["whole", "in-chunks"])
+def test_parts_are_padded_with_the_blank_of_each_array(tmp_path, width):
+    dims, names = (
+        ("subject", "voxel"),
+        {"mean": float, "voxel_id": "int32", "has_voxel": bool, "tuning": float},
+    )
+    parts = [
+        xr.Dataset(
+            {name: (dims, np.ones((1, n), kind)) for name, kind in names.items()}, {"subject": [subject]}
+        )
+        for subject, n in [("a", width - 1), ("b", width)]
+    ]
+    with NewStore(tmp_path / "model.zarr", "model") as new_store:
+        write_model(new_store, Model({"estimator": "", "parameters": {}}, xr.Dataset(), parts))
+    [part] = read_model(tmp_path / "model.zarr").parts
+    last = [part[name].values[:, -1] for name in names]
+    np.testing.assert_array_equal(last, [[0, 1], [-1, 1], [False, True], [np.nan, 1]])
+    assert all((part[name].values[:, :-1] == 1).all() for name in names)
+
+
+def test_an_ensemble_outlives_its_store(tmp_path):
+    x = np.random.default_rng(0).standard_normal((20, 4)) + 5 * (np.arange(20) % 2)[:, None]
+    model = dhyper.MultiRegionEnsemble(2).fit(x, region=[1, 1, 2, 2])
+    model.save(tmp_path / "model.zarr")
+    loaded = load_model(tmp_path / "model.zarr")
+    shutil.rmtree(tmp_path / "model.zarr")
+    xr.testing.assert_identical(loaded.region_labels_, model.region_labels_)
+
+
+def test_a_model_replaces_one_whose_arrays_have_other_dimensions(data, store):
+    dhyper.LocalDiscriminantHyperalignment().fit(data, classes(120)).save(store, overwrite=True)
+    assert load_model(store).tuning_.dims == ("ridge",)
 
 
 def test_parameters_set_after_the_fit_change_nothing(data, tmp_path):
@@ -163,7 +223,7 @@ def test_a_damaged_checkpoint_is_an_error_and_the_next_fit_starts_afresh(tmp_pat
     study, store = simulated(), tmp_path / "model.zarr"
     stopped_fit(study, store, monkeypatch)
     flip(next((store / "scratch").iterdir()))
-    with pytest.raises(StoreError, match=r"scratch file.*Fit again"):
+    with pytest.raises(StoreError, match=r"scratch file.*is damaged"):
         regularized().fit(study, store=store)
     assert_close(regularized().fit(study, store=store).template_, regularized().fit(study).template_)
 
