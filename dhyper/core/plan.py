@@ -26,13 +26,13 @@ from sklearn.base import BaseEstimator
 from threadpoolctl import threadpool_limits
 
 from dhyper.core.arrays import Array
+from dhyper.core.assembly import GATHER_BYTES
 from dhyper.core.blocks import fetch_rows
 from dhyper.core.decompose import SPAN_VOXELS, factor_bytes, square_bytes
 from dhyper.core.holdout import MOST_SUBJECTS
 from dhyper.core.memory import INTERPRETER_BYTES, PAUSE, Workers, active_workers, assuming, task_needs
 from dhyper.core.method import Needs
 from dhyper.core.regions import Regions
-from dhyper.core.assembly import GATHER_BYTES
 from dhyper.core.scratch import IN_MEMORY_BYTES
 from dhyper.core.subjects import Subjects
 from dhyper.core.tasks import FAN_IN
