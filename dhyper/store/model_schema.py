@@ -119,6 +119,8 @@ LONG_NAMES = {
     "has_beta": "whether the regressor was estimated",
     "variance": "residual variance",
     "rho": "autocorrelation of the noise",
+    "power": "power of the noise in each frequency band",
+    "pooled_scans": "ids and fingerprints of the fitted scans",
     "condition": "condition",
     "trial": "trial number",
     "onset": "onset in seconds",
