@@ -43,7 +43,7 @@ class SearchlightAlignment(Aligner, method="searchlight"):
     ----------
     estimator : aligner, optional
         Any that has linear maps. By default `ProcrustesHyperalignment(n_iter=n_iter)`;
-        `RegularizedHyperalignment()` is far more accurate. What it tunes, it tunes on the largest of every eight
+        `RegularizedHyperalignment()` is far more accurate. What it tunes, it tunes on the largest of every twelve
         neighbouring searchlights.
     radius : float
         In mm: in a straight line in a volume, and along the mesh on a surface.

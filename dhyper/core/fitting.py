@@ -55,7 +55,10 @@ def solve(job: Job, group: Group, given: Choice | None = None) -> tuple[Choice, 
 
 def choose(job: Job, group: Group, given: Choice | None) -> tuple[Group, Choice]:
     """The group to learn from, and its settings. Those that are `given` are only kept within its rank."""
-    group = inspect(group, job.needs, timed=job.method.timed, fitting=True)
+    needs = job.needs
+    if given is not None and needs.tunes:  # ranks need be counted no further
+        needs = needs._replace(most_components=int(given["n_components"].max()))
+    group = inspect(group, needs, timed=job.method.timed, fitting=True)
     if given is not None:
         return group, given | {"n_components": np.minimum(given["n_components"], group.rank)}
     asked, most = job.needs.components, int(group.rank[0])

@@ -6,6 +6,7 @@ Matrices of lower rank are padded with zeros, so that a stack has one shape. Eve
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 
 import numpy as np
 from array_api_compat import is_cupy_array
@@ -14,7 +15,7 @@ from dhyper.core.arrays import Array, cast, double, eye_like, lengthen, like, na
 
 _SMALL = 24  # a matrix up to this size is factorised faster than it is worked on by products
 _SPARE_VECTORS = 10  # beyond those that are wanted, which makes an iteration converge faster
-_MOST_FILTERS, _EIGEN_TOLERANCE = 8, 2e-5
+_MOST_FILTERS, _MOST_DEGREE, _EIGEN_TOLERANCE = 8, 12, 2e-5
 _NEWTON_ABOVE = 120  # a spread of singular values that one inverse closes faster than products would
 _MOST_NEWTON_STEPS = 4
 _ORTHOGONAL = 3e-7
@@ -107,17 +108,19 @@ def leading_eigen(matrices: Array, k: int, *, precision: float) -> tuple[Array, 
     xp, size, width = namespace(matrices), matrices.shape[-1], k + _SPARE_VECTORS
     if size < 5 * width:
         return eigen(matrices, most=k, precision=precision)
-    basis = orthonormal(matrices @ orthonormal(matrices @ like(random_basis(size, width), matrices)))
+    basis = orthonormal(matrices @ like(random_basis(size, width), matrices))
     for done in range(_MOST_FILTERS + 1):
         values, basis, image = _ritz(basis, matrices @ basis)
         found = to_host(values)
         residuals = to_host(xp.linalg.vector_norm(image - basis * values[:, None, :], axis=1))
-        settled = (residuals <= _EIGEN_TOLERANCE * (found - found[:, -1:]))[:, :k].all(axis=1)
+        excess = (residuals / np.maximum(_EIGEN_TOLERANCE * (found - found[:, -1:]), 1e-300))[:, :k]
+        settled = (excess <= 1).all(axis=1)
         if settled.all() or done == _MOST_FILTERS:
             break
-        # The first vector grows fastest, and must not drown the last in round-off.
-        growth = np.arccosh(np.maximum(2 * found[:, 0] / _cut(found) - 1, 1.01)).max()
-        degree = int(np.clip(20 / growth, 1, 12))
+        # Each degree gains a vector this much. The first gains most, and must not drown the last in round-off.
+        gains = np.arccosh(np.maximum(2 * found[:, :k] / _cut(found)[:, None] - 1, 1.001))
+        needed = np.ceil(np.log(3 * np.clip(excess, 1e-3, 1e30)) / gains).max()
+        degree = int(np.clip(min(needed, 20 / gains.max()), 1, _MOST_DEGREE))
         basis = _filtered(lambda m: matrices @ m, basis, image, found, degree)
     values, basis = values[:, :k], basis[:, :, :k]
     if not settled.all():
@@ -141,8 +144,9 @@ def refine_basis(x: Array, weights: Array, basis: Array, inner: Array, degree: i
     return basis @ turn, inner @ turn
 
 
+@lru_cache(maxsize=8)
 def random_basis(size: int, width: int) -> np.ndarray:
-    """Where an iteration starts. It is always the same, so that results are too."""
+    """Where an iteration starts. It is always the same, so that results are too. It must not be changed."""
     return np.random.default_rng(0).standard_normal((width, size)).T
 
 

@@ -15,7 +15,7 @@ from dhyper.errors import InputError, TooLargeError
 
 _SLACK = 1e-4  # on a grid, voxels lie at exactly the radius, and headers round their affines
 _BYTES_PER_MEMBER = 64  # while they are being placed
-_TUNED_TOGETHER = 8  # neighbouring searchlights, of which the largest is tuned for all
+_TUNED_TOGETHER = 12  # neighbouring searchlights, of which the largest is tuned for all
 
 Ball = Callable[[int, float], tuple[np.ndarray, np.ndarray]]  # a voxel and a radius to voxels and distances
 

@@ -35,6 +35,7 @@ GRAM_NOISE = 2e-6  # of float32 products
 FACTOR_NOISE = 1e-10  # of float64 products of float32 data
 # Above these shares of |K|_F, eps drowns the round-off, and an inverse can stand in for a decomposition.
 _SAFE_GRAM_EPS, _SAFE_FACTOR_EPS = 1e-4, 1e-6
+_COARSE_EPS = 1e-6  # of the energy. Above it, whitening in float32 keeps four digits
 _DWARFING_EPS = 1e8  # from here on K (K + eps I)^-1 is K / eps, and an inverse would lose its digits
 MOST_RIDGE = 1e8  # the mapped data shrink as 1 / ridge, and beyond this are lost beside their offset
 _BAND_ROWS = 96
@@ -80,16 +81,18 @@ class Summary:
         """(K + eps I)^-1 m, but for a part that X' takes to zero. With eps zero, the pseudo-inverse."""
         return self.spectrum().solve(m, eps)
 
-    def whitened(self, eps: np.ndarray) -> Array:
-        """A matrix Z with ZZ' = K (K + eps I)^-1."""
-        return self.spectrum().whitened(eps)
+    def whitened(self, eps: np.ndarray, *, coarse: bool = False) -> Array:
+        """A matrix Z with ZZ' = K (K + eps I)^-1. If `coarse`, it is float32."""
+        return self.spectrum().whitened(eps, coarse=coarse)
 
     def projector(self, eps: np.ndarray, weights: np.ndarray) -> Array:
         """The sum of ZZ' over the subjects, as (region, time, time), with rows and columns times `weights`."""
-        z = self.whitened(eps)
         # Where ZZ' is far from the identity, what tells its eigenvectors apart is not lost in float32.
-        z = side_by_side(single(z) if 2 * z.shape[-1] <= z.shape[-2] and (eps > 0).all() else z)
-        return double(z @ z.mT) * self.beside(np.outer(weights, weights))
+        coarse = 2 * self.data.shape[-1] <= self.data.shape[-2] and (eps >= _COARSE_EPS * self.energy).all()
+        z = side_by_side(self.whitened(eps, coarse=bool(coarse)))
+        total = double(z @ z.mT)
+        total *= self.beside(np.outer(weights, weights))
+        return total
 
     def factored(self) -> "Factor":
         """The summary in a form that has a `factor`."""
@@ -234,28 +237,31 @@ class Factor(Summary):
         )
 
     @cached_property
-    def _whitened(self) -> dict[bytes, Array]:
-        """For the last eps, which both the template and the maps need."""
+    def _roots(self) -> dict[bytes, Array]:
         return {}
 
-    def _can_invert(self, eps: np.ndarray) -> bool:
-        return "_spectrum" not in vars(self) and bool((eps > _SAFE_FACTOR_EPS * self._size).all())
+    def _root(self, eps: np.ndarray) -> Array | None:
+        """L^-1, for the Cholesky factor L of F'F + eps I; None where a decomposition is needed, or is at hand.
 
-    def whitened(self, eps: np.ndarray) -> Array:
-        """F L^-T, for the Cholesky factor L of F'F + eps I. That is several times faster than a decomposition."""
-        if not self._can_invert(eps):
-            return self.spectrum().whitened(eps)
-        if eps.tobytes() not in self._whitened:
-            self._whitened.clear()
-            lower = linalg.cholesky(self._covariance + eye_like(self._covariance) * _per_matrix(eps, self))
-            self._whitened[eps.tobytes()] = (linalg.lower_inverse(lower) @ self.data.mT).mT
-        return self._whitened[eps.tobytes()]
+        It is several times faster than a decomposition. The last is kept, since template and maps both need it.
+        """
+        if "_spectrum" in vars(self) or (eps <= _SAFE_FACTOR_EPS * self._size).any():
+            return None
+        if eps.tobytes() not in self._roots:
+            self._roots.clear()
+            shifted = self._covariance + eye_like(self._covariance) * _per_matrix(eps, self)
+            self._roots[eps.tobytes()] = linalg.lower_inverse(linalg.cholesky(shifted))
+        return self._roots[eps.tobytes()]
+
+    def whitened(self, eps: np.ndarray, *, coarse: bool = False) -> Array:
+        if (root := self._root(eps)) is None:
+            return self.spectrum().whitened(eps, coarse=coarse)
+        return (single(root) @ single(self.data).mT if coarse else root @ self.data.mT).mT
 
     def solve(self, m: Array, eps: np.ndarray) -> Array:
-        if not self._can_invert(eps):
+        if (root := self._root(eps)) is None:
             return self.spectrum().solve(m, eps)
-        z = self.whitened(eps)
-        return (m - z @ (z.mT @ m)) / _per_matrix(eps, self)
+        return (m - self.data @ (root.mT @ (root @ (self.data.mT @ m)))) / _per_matrix(eps, self)
 
     def rank(self, most: int) -> np.ndarray:
         # Most data have full rank, and a Cholesky factor of the first columns shows that.
@@ -337,9 +343,10 @@ class Spectrum(Factor):
     def solve(self, m: Array, eps: np.ndarray) -> Array:
         return self.filtered(m, to_power(self.values + self.beside(eps[..., None]), -1))
 
-    def whitened(self, eps: np.ndarray) -> Array:
+    def whitened(self, eps: np.ndarray, *, coarse: bool = False) -> Array:
         """Z = U diag(s / sqrt(s^2 + eps))."""
-        return self.data * cast(self.shrinkage(eps) ** 0.5, self.data)[..., None, :]
+        basis = single(self.data) if coarse else self.data
+        return basis * cast(self.shrinkage(eps) ** 0.5, basis)[..., None, :]
 
     def rank(self, most: int) -> np.ndarray:
         return np.minimum((to_host(self.values) > 0).sum(axis=-1), most)

@@ -18,10 +18,12 @@ RIDGES = tuple(10.0**exponent for exponent in range(-3, 4))
 UNTUNED_RIDGE = 1.0
 MOST_COMPONENTS = 100
 _RELIABLE = 0.1
+_PROMISING = 0.06  # the mean reliability of the last quarter of the components, above which more are tried
 _FIRST_COMPONENTS = 16  # that a small region tries, before it tries more
 _SPARE_VECTORS, _FIRST_STEPS = 4, 2
 _DECOMPOSED_SIZE = 128  # up to which a matrix is decomposed as fast as it is iterated on
 _DEGREE = 3  # of the filter that takes a small region's template from one ridge to the next
+_ITERATED_SHARE = 0.6  # the most voxels per row
 _ITERATED_CELLS = 2**24  # the most data that one task iterates on
 
 Variant = Callable[[Summary], Summary]  # what a method makes of a summary before it regularises it
@@ -157,8 +159,8 @@ def _try_penalties(
 ) -> tuple[np.ndarray, np.ndarray]:
     """(region, penalty, component) reliabilities, NaN where not tried; and (region, penalty) whether they count.
 
-    A region whose templates can be found by iteration tries few components, and more only while nearly all
-    are reliable. The others try all at once.
+    A region whose templates can be found by iteration tries few components, and more only while the last
+    are promising. The others try all at once.
     """
     most = spectra.rank
     limit = _most_by_iteration(spectra) * (rank is None and _is_coarse(penalties))
@@ -173,8 +175,9 @@ def _try_penalties(
             some = spectra.select(regions=regions)
             found, believed[regions] = _held_out(some, penalties, k[regions], rank, iterated[regions[0]])
             tables[regions, :, : found.shape[-1]] = found
-        reliable = _best(tables[left], believed[left])[2]
-        left = left[(4 * reliable > 3 * k[left]) & (k[left] < most[left])]
+        found, last = _best(tables[left], believed[left])[1], np.arange(most.max()) >= 3 * k[left, None] // 4
+        tail = found.mean(axis=1, where=last & np.isfinite(found))
+        left = left[(tail > _PROMISING) & (k[left] < most[left])]
         k[left] = np.minimum(most, 5 * k // 2)[left]
     return tables[..., : k.max()], believed
 
@@ -182,11 +185,13 @@ def _try_penalties(
 def _most_by_iteration(spectra: Group) -> np.ndarray:
     """For how many components, in each region, iteration is much faster than a decomposition, and about as good.
 
-    That takes far fewer voxels than rows: otherwise all eigenvalues are alike under a small ridge.
+    That takes fewer voxels than rows: otherwise all eigenvalues are alike under a small ridge.
     """
     n_times, n_columns = np.count_nonzero(spectra.counts), spectra.widths.sum(axis=0)
     size = np.minimum(n_times, n_columns)
-    suits = (2 * spectra.widths.max(axis=0) <= n_times) & (n_times * n_columns <= _ITERATED_CELLS)
+    suits = (spectra.widths.max(axis=0) <= _ITERATED_SHARE * n_times) & (
+        n_times * n_columns <= _ITERATED_CELLS
+    )
     return np.where(suits & (size > _DECOMPOSED_SIZE), size // 4 - _SPARE_VECTORS, 0)
 
 

@@ -213,7 +213,7 @@ def test_a_lag_is_noticed_once_for_all_regions(tmp_path):
 
 
 def test_a_refusal_names_the_region_at_fault(tmp_path):
-    data = {s: x * np.where(np.arange(30) // 10 == 1, 1e-6, 1) for s, x in planted((30,) * 3).items()}
+    data = {s: x * np.where(np.arange(30) // 10 == 1, 1e-4, 1) for s, x in planted((30,) * 3).items()}
     study = dhyper.from_arrays(
         data, tmp_path / "study.zarr", region=np.arange(30) // 10 + 1, standardize=False
     )
@@ -221,7 +221,7 @@ def test_a_refusal_names_the_region_at_fault(tmp_path):
         dask.config.set(num_workers=1),
         pytest.raises(InputError, match="In region 2: epsilon must be at most"),
     ):
-        PiecewiseAlignment(regularized(epsilon=10.0)).fit(study)
+        PiecewiseAlignment(regularized(epsilon=1e3)).fit(study)
 
 
 def test_a_region_gets_no_more_components_than_its_rank(data, tmp_path):
