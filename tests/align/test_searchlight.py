@@ -340,12 +340,12 @@ def test_neighbours_agree_in_orientation(tmp_path):
 
 
 @pytest.mark.parametrize("spacing", [1, RADIUS])
-def test_every_voxel_is_fitted_on_one_scale_whatever_the_overlap(tmp_path, spacing):
-    study = on_grid(planted(400, "ab", signal=0, noise=1), tmp_path)
-    spread = (
-        SearchlightAlignment(radius=RADIUS, spacing=spacing).fit(study).transform(study).std("time").values
-    )
-    assert np.abs(spread - 1).max() < 0.15
+def test_a_shared_field_keeps_its_scale_whatever_the_overlap(tmp_path, spacing):
+    random = np.random.default_rng(1)
+    field = random.standard_normal((400, len(POINTS)))
+    study = on_grid({s: random.normal(field, 0.5) for s in "ab"}, tmp_path)
+    shared = SearchlightAlignment(radius=RADIUS, spacing=spacing).fit(study).transform(study)
+    assert np.abs(shared.std("time").values / study["bold"].std("time").values - 1).max() < 0.15
 
 
 def test_fewer_rows_than_voxels_in_a_searchlight_give_one_answer(study):
@@ -411,7 +411,7 @@ def test_bad_data_are_refused(model, study, data, tmp_path):
 
 @pytest.mark.parametrize(
     ("setting", "message"),
-    [({"task-memory": "1MB"}, "smaller radius"), ({"client-memory": "60kB"}, "store=")],
+    [({"task-memory": "200kB"}, "smaller radius"), ({"client-memory": "60kB"}, "store=")],
 )
 def test_what_is_too_large_is_refused_before_any_reading(study, setting, message):
     reads = Reads(study)
