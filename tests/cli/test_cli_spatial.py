@@ -90,6 +90,12 @@ def test_a_method_in_searchlights(volumes, tmp_path):
     found = scores(tmp_path / "out")
     assert found["segment_matching"] > found["segment_matching_unaligned"] + 0.3
     assert "by regularized hyperalignment" in sections(tmp_path / "out" / "report.html")["Methods"]
+    shared = model.transform(dhyper.select(dhyper.open_study(volumes), runs=2)).sel(subject=["a"])
+    exporting = ["export", tmp_path / "out" / "shared.zarr", tmp_path / "a.nii", "--subject=a", "--runs=2"]
+    succeed(*exporting, "--model", tmp_path / "out" / "model.zarr")
+    assert_close(
+        nib.load(tmp_path / "a.nii").get_fdata().reshape(48, -1).T, model.inverse_transform(shared)[0]
+    )
     succeed("compare", volumes, tmp_path / "compared", "--methods=regularized", "--no-null", *options)
     table = pd.read_csv(tmp_path / "compared" / "comparison.tsv", sep="\t", index_col=0)
     assert table.loc["regularized", "mean"] == pytest.approx(found["segment_matching"], abs=0.01)
