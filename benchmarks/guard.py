@@ -8,7 +8,7 @@ from typing import Any
 from harness import parser, print_hardware, print_table, scratch
 
 import dhyper
-from dhyper.align import base, summarised
+from dhyper.align import base
 from dhyper.metrics.inputs import ScoredData
 
 spent: list[float] = []

@@ -81,7 +81,9 @@ def parser(description: str | None, *, peers: bool = False, release: bool = Fals
     if peers:
         options.add_argument("--peers", metavar="PYTHON", help="an interpreter that has the peers installed")
     if release:
-        options.add_argument("--release", metavar="PYTHON", help="an interpreter that has dhyper 0.1.0 installed")
+        options.add_argument(
+            "--release", metavar="PYTHON", help="an interpreter that has dhyper 0.1.0 installed"
+        )
     return options
 
 
@@ -99,9 +101,13 @@ def scratch(parent: str | None, needed: float) -> Iterator[Path]:
 @contextmanager
 def local_workers(folder: str | Path, memory_limit: str, n_workers: int = 2) -> Iterator[Any]:
     """The client of single-threaded worker processes, whose imports are done."""
+    import dask
     from distributed import Client, LocalCluster
 
+    from dhyper.core.workers import REUSING_MEMORY
+
     with (
+        dask.config.set(REUSING_MEMORY),
         LocalCluster(
             n_workers=n_workers,
             threads_per_worker=1,

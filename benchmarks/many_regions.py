@@ -34,7 +34,9 @@ def fmralign(folder: str, threads: int) -> Job:
 
     series, labels = (np.load(Path(folder, f"{name}.npy")) for name in ("series", "labels"))
     few = labels <= 4
-    GroupAlignment("procrustes", labels[few], threads).fit(dict(enumerate(series[:2, :, few])))  # starts its pool
+    GroupAlignment("procrustes", labels[few], threads).fit(
+        dict(enumerate(series[:2, :, few]))
+    )  # starts its pool
 
     def job() -> None:
         with threadpool_limits(1):
@@ -73,7 +75,9 @@ def write_images(folder: Path, n_subjects: int, n_times: int) -> dict[str, Any]:
     import dhyper
 
     affine, shape = np.diag([MM, MM, MM, 1]), (SIDE,) * 3
-    series = dhyper.simulate(n_subjects=n_subjects, n_times=n_times, n_voxels=SIDE**3, n_components=10, n_runs=1)
+    series = dhyper.simulate(
+        n_subjects=n_subjects, n_times=n_times, n_voxels=SIDE**3, n_components=10, n_runs=1
+    )
     series = series["bold"].values
     series = (series - series.mean(axis=1, keepdims=True)) / series.std(axis=1, keepdims=True)
     labels = KMeans(PARCELS, random_state=0).fit_predict(np.argwhere(np.ones(shape))) + 1
@@ -109,15 +113,23 @@ def main() -> None:
             Contender(ingest, files | {"store": stores[python]}, python).run()
 
         def version(python: str, wrapper: str, method: str = "") -> Contender:
-            return Contender(ours, {"store": stores[python], "wrapper": wrapper, "method": method, "threads": args.threads}, python)
+            return Contender(
+                ours,
+                {"store": stores[python], "wrapper": wrapper, "method": method, "threads": args.threads},
+                python,
+            )
 
         peer = {"folder": folder, "threads": args.threads}
         parcels = {
             "Piecewise, regularized, tuned": version(sys.executable, "PiecewiseAlignment"),
-            "Piecewise, Procrustes": version(sys.executable, "PiecewiseAlignment", "ProcrustesHyperalignment"),
+            "Piecewise, Procrustes": version(
+                sys.executable, "PiecewiseAlignment", "ProcrustesHyperalignment"
+            ),
         }
         lights = {
-            "Searchlights, regularized, tuned": version(sys.executable, "SearchlightAlignment", "RegularizedHyperalignment"),
+            "Searchlights, regularized, tuned": version(
+                sys.executable, "SearchlightAlignment", "RegularizedHyperalignment"
+            ),
             "Searchlights, Procrustes": version(sys.executable, "SearchlightAlignment"),
         }
         if args.release:
@@ -125,7 +137,9 @@ def main() -> None:
             lights["0.1.0: searchlights, Procrustes"] = version(args.release, "SearchlightAlignment")
         if args.peers:
             parcels["fmralign: piecewise, Procrustes"] = Contender(fmralign, peer, args.peers)
-            lights["hyperalignment: searchlights, ridge, untuned"] = Contender(hyperalignment, peer, args.peers)
+            lights["hyperalignment: searchlights, ridge, untuned"] = Contender(
+                hyperalignment, peer, args.peers
+            )
         report(race(parcels, args.repeats))
         if not args.no_searchlights:
             np.save(folder / "centres.npy", centres(stores[sys.executable]))
@@ -144,7 +158,13 @@ def centres(store: Path) -> np.ndarray:
 def report(results: dict[str, dict[str, Any]]) -> None:
     first = next(iter(results.values()))["seconds"]
     rows = [
-        [name, f"{each['seconds']:.2f}", "{:.2f} to {:.2f}".format(*each["range"]), f"{each['seconds'] / first:.1f}", megabytes(each["peak"])]
+        [
+            name,
+            f"{each['seconds']:.2f}",
+            "{:.2f} to {:.2f}".format(*each["range"]),
+            f"{each['seconds'] / first:.1f}",
+            megabytes(each["peak"]),
+        ]
         for name, each in results.items()
     ]
     print_table(["Method", "Seconds", "Range", "Times the first", "Peak MB"], rows)

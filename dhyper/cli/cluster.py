@@ -98,7 +98,10 @@ class Compute(NamedTuple):
         from distributed import Client, LocalCluster
         from distributed.system import MEMORY_LIMIT
 
+        from dhyper.core.workers import REUSING_MEMORY
+
         assert self.workers
+        stack.enter_context(dask.config.set(REUSING_MEMORY))
         parent = dask.config.get("temporary-directory", None)
         scratch = tempfile.TemporaryDirectory(prefix="dhyper-", dir=parent, ignore_cleanup_errors=True)
         stack.enter_context(dask.config.set({"temporary-directory": stack.enter_context(scratch)}))

@@ -14,6 +14,12 @@ from dhyper.errors import InputError
 
 DURABLE_BYTES = 8 * 2**20  # distributed warns of a graph above 10 MB
 
+# Dask has glibc give freed arrays back at once, so that the kernel must zero each new one. That can take as long as
+# the arithmetic of many small matrices. Workers that start with these settings reuse their memory.
+REUSING_MEMORY = {
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**26,
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**24,
+}
 _checked: WeakKeyDictionary[Client, set[str]] = WeakKeyDictionary()
 
 
