@@ -43,7 +43,7 @@ def main() -> None:
     options.add_argument("--repeats", type=int, default=5)
     args = options.parse_args()
     print_hardware()
-    for owner, name in [(summarised, "seen_rows"), (base, "mark_rows"), (ScoredData, "_recalled_marks")]:
+    for owner, name in [(base, "seen_rows"), (base, "mark_rows"), (ScoredData, "_recalled_marks")]:
         count_time(owner, name)
     with scratch(args.scratch, 3e9) as folder:
         shape = {"n_subjects": 8, "n_times": 1000, "n_voxels": 40000, "n_components": 50, "n_runs": 1}

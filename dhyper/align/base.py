@@ -189,7 +189,7 @@ class Aligner(Registered, StoredEstimator):
             frozen["template"] = frozen["template"].isel(time=rows)
         fit = _driver(job, frozen=frozen).run(self._not_kept)
         if fit.trends and rows is not None and "signature" in model.state:
-            signature = model.state["signature"].values[rows] * subjects.has_time.any(axis=0)[:, None]
+            signature = model.state["signature"].values[rows] * subjects.has_time.any(axis=0, keepdims=True).T
             check_lags(fit.trends, subjects.coords["run"].values, signature)
         self._model = self._with_subjects(model, job, fit, seen, lazy=False)
         _warn_of_regions(fit.warnings, regions)
@@ -380,7 +380,8 @@ def check_model_size(
         )
     elif work.model_bytes > (budget := client_budget()):
         raise TooLargeError(
-            f"The maps may take {format_bytes(work.model_bytes)}, and {format_bytes(budget)} can be kept in memory. {advice}"
+            f"The maps may take {format_bytes(work.model_bytes)}, and {format_bytes(budget)} can be kept in "
+            f"memory. {advice}"
         )
 
 

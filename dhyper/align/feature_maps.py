@@ -49,7 +49,8 @@ def of_subject(feature_map: FeatureMaps, subject: str) -> tuple[FeatureMap, bool
 
 
 def as_function(feature_map: FeatureMap) -> RowFunction:
-    return np.asarray if feature_map is None else getattr(feature_map, "transform", feature_map)
+    function: Any = np.asarray if feature_map is None else getattr(feature_map, "transform", feature_map)
+    return function
 
 
 def apply_function(

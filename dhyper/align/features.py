@@ -229,7 +229,7 @@ def _region_block(
 
 
 def _region_features(reader: BlockReader, inputs: _Inputs, maps: list[RegionMap]) -> np.ndarray:
-    regions = [each.region for each in maps if each.n_features]
+    regions = np.array([each.region for each in maps if each.n_features])
     columns = np.flatnonzero((inputs.positions >= 0) & np.isin(inputs.region[inputs.positions], regions))
     values = [np.empty((reader.rows.sum(), 0), np.float32)]
     values += [to_host(x) for _, x, _ in reader.only(columns).cells()] if reader.rows.any() else []

@@ -119,7 +119,8 @@ class Method:
         """One subject's new rows in the shared space, less the offset, as (region, time, component).
 
         `products` are the centred rows times the maps, and `norms` their squared lengths. `own` has the
-        numbers that were chosen, and the subject's arrays named in `applies`. A method that overrides this is not linear.
+        numbers that were chosen, and the subject's arrays named in `applies`. A method that overrides this is
+        not linear.
         """
         return products
 

@@ -261,9 +261,11 @@ class TableEstimator(StoredEstimator):
         check_count("random_state", self.random_state, None, least=0)
         return int(self.random_state)
 
-    def _keep(self, state: xr.Dataset, seed: int, n_features: int, **more: str) -> Self:
+    def _keep(self, state: xr.Dataset, seed: int, n_features: int, geometry: str | None = None) -> Self:
         settings = self._settings(random_state=seed)
-        settings.update(more, n_features=n_features)
+        settings["n_features"] = n_features
+        if geometry is not None:
+            settings["geometry"] = geometry
         settings["parameters"].pop("estimator", None)  # a classifier's is stored with the fitted ones
         self._model = Model(settings, state, [xr.Dataset()])
         self.n_features_in_ = n_features

@@ -12,7 +12,7 @@ class Settings(TypedDict):
 
     estimator: str  # the name of the class
     parameters: Json  # those of its constructor
-    numbered: NotRequired[bool]  # whether it was fitted on plain arrays, whose rows and voxels have no ids
+    numbered: NotRequired[bool]  # False if it was fitted on plain arrays, whose rows and voxels have no ids
     one_layout: NotRequired[bool]  # whether all subjects have each region in the same columns
     warnings: NotRequired[dict[str, list[str]]]  # by the id of a region, or of a searchlight's centre
     targets: NotRequired[list[int]]  # the regions of connectivity profiles
