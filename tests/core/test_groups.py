@@ -79,6 +79,7 @@ METHODS = {
     if entry.name != "deep" and "incremental" not in entry.name
 }
 METHODS = {name: each for name, each in METHODS.items() if isinstance(each, dhyper.BaseAligner)}
+METHODS |= {"regularized": regularized(), "regularized-subject": regularized(constraint="subject")}
 
 
 @pytest.mark.parametrize("name", [*METHODS, "tuned"])
