@@ -1,9 +1,7 @@
 """What all aligners share: fitting a method on some regions, calibrating new subjects, and applying the maps."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
@@ -18,18 +16,18 @@ from sklearn.base import clone
 from dhyper._version import __version__
 from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields, with_part
 from dhyper.core.apply import by_region, to_voxels
-from dhyper.core.driver import Driver, Fit
-from dhyper.core.estimator import StoredEstimator
+from dhyper.core.driver import Driver, Fit, warn_of_regions
+from dhyper.core.estimator import StoredEstimator, revived_parameters
 from dhyper.core.lags import check_lags
 from dhyper.core.memory import client_budget
 from dhyper.core.method import Needs
 from dhyper.core.plan import Cost, Reading, alignment_cost
 from dhyper.core.regions import Regions
-from dhyper.core.registry import Registered, estimator_class
+from dhyper.core.registry import Registered
 from dhyper.core.schedule import Schedule, check_components, schedule
-from dhyper.core.subjects import Subjects, as_subjects, with_subject_axis
+from dhyper.core.subjects import Data, Labels, Subjects, as_subjects, with_subject_axis
 from dhyper.core.survey import warn_frozen
-from dhyper.errors import InputError, TooLargeError, listing, warn
+from dhyper.errors import InputError, TooLargeError, listing
 from dhyper.guard.marks import Marks, mark_rows, seen_rows
 from dhyper.guard.mismatch import check_column_order
 from dhyper.guard.outputs import noting_marks
@@ -41,8 +39,7 @@ from dhyper.store.new_store import NewStore, check_space, check_target
 if TYPE_CHECKING:
     from dhyper.align.one_region import BaseAligner
 
-Data = Any  # a study, its `bold`, `{subject: array}` or a list of (time, voxel) arrays
-Labels = Any  # one row of labels for all subjects, a row for each, or `{subject: row}`
+_EVIDENCE = ("reliability", "tuning", "candidate_ridges")  # for a choice; new subjects need none of it
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Source:
     subjects: Subjects
     regions: Regions
     arrays: Mapping[str, Any] = field(default_factory=dict)  # for the model, as for xarray.Dataset
-    live: Mapping[str, Any] = field(default_factory=dict)  # code, by subject
+    live: Mapping[str, Any] = field(default_factory=dict)  # the feature maps, for `Model.live`
     # For `plan`, where the subjects are not the voxels themselves:
     passes: int = 0  # over the fMRI, before the driver starts
     kept: bool = False  # whether the result stays in memory, so that the driver reads no fMRI
@@ -93,12 +90,9 @@ class Aligner(Registered, StoredEstimator):
             f"{len(self.subjects_):,} subjects",
             f"{self.n_components_:,} component{'s' * (self.n_components_ > 1)}",
         ]
-        if (
-            "ridge" in (state := self._fitted.state)
-            and not state["ridge"].dims
-            and np.isfinite(state["ridge"])
-        ):
-            facts.append(f"ridge {float(state['ridge']):g}")
+        ridge = self._fitted.state.get("ridge")
+        if ridge is not None and not ridge.dims and np.isfinite(ridge):
+            facts.append(f"ridge {float(ridge):g}")
         return f"<{call}: {', '.join(facts)}>"
 
     @property
@@ -129,35 +123,38 @@ class Aligner(Registered, StoredEstimator):
         """
         if store is not None:
             check_target(store, "model", overwrite=overwrite)
-        job = self._prepare(self._as_subjects(X, y))
-        settings = self._settings(**self._stored_parameters()) | {
-            "numbered": job.subjects.numbered,
-            "one_layout": True,
-        }
-        settings = json.loads(json.dumps(settings, default=lambda value: value.tolist()))
-        with ExitStack() as stack:
-            new_store = None
-            if store is not None:
-                new_store = stack.enter_context(
-                    NewStore(store, "model", overwrite=overwrite, resume_key=_key(job))
-                )
-            check_model_size(job.schedule, new_store)
-            job = _read_if_small(job)
-            seen = seen_rows(job.subjects)  # before the long work, since it refuses one person under two ids
-            fit = _driver(job, new_store=new_store, key=tokenize(settings)).run(self._not_kept)
-            state = job.method._state(job.subjects, fit.shared)
-            if fit.trends:
-                state["signature"] = ("time", "trend"), check_lags(fit.trends, state["run"].values, None)
-            model = Model(settings | {"warnings": {}}, self._with_regions(state, job), [])
-            model = self._with_subjects(model, job, fit, seen, lazy=new_store is not None)
-            self._model = (read_model(write_model(new_store, model)) if new_store else model)._replace(
-                live=model.live
-            )
-        self._method = job.method
-        _warn_of_regions(fit.warnings, job.regions)
+        prepared = self._prepare(self._as_subjects(X, y))
+        if store is None:
+            fit = self._fit(prepared, None)
+        else:
+            with NewStore(store, "model", overwrite=overwrite, resume_key=_key(prepared)) as new_store:
+                fit = self._fit(prepared, new_store)
+        self._method = prepared.method
+        warn_of_regions(fit.warnings, prepared.regions)
         if store is not None:
-            job.method._check_restorable(self._model)
+            prepared.method._check_restorable(self._model)
         return self
+
+    def _fit(self, prepared: Prepared, new_store: NewStore | None) -> Fit:
+        """Run the driver, and make what it finds the model, in memory or in the store."""
+        settings = self._settings(**self._stored_parameters())
+        settings |= {"numbered": prepared.subjects.numbered, "one_layout": True}
+        settings = json.loads(json.dumps(settings, default=lambda value: value.tolist()))
+        check_model_size(prepared.schedule, new_store)
+        prepared = _read_if_small(prepared)
+        seen = seen_rows(prepared.subjects)  # before the long work, since it refuses one person under two ids
+
+        fit = _driver(prepared, new_store=new_store, key=tokenize(settings)).run(self._not_kept)
+
+        state = prepared.method._state(prepared.subjects, fit.common)
+        if fit.trends:
+            state["signature"] = ("time", "trend"), check_lags(fit.trends, state["run"].values, None)
+        model = Model(settings | {"warnings": {}}, self._with_regions(state, prepared), [])
+        model = self._with_subjects(model, prepared, fit, seen, lazy=new_store is not None)
+        if new_store:
+            model = read_model(write_model(new_store, model))._replace(live=model.live)
+        self._model = model
+        return fit
 
     def fit_transform(self, X: Data, y: Labels = None, **options: Any) -> xr.DataArray:
         """Fit on X and map it. `options` go to `fit`.
@@ -172,27 +169,28 @@ class Aligner(Registered, StoredEstimator):
         Rows of a study are matched to a template over time by run name and place in the run; others are not used.
         """
         model = self._fitted
-        method, subjects = self._method, self._as_subjects(X, y, self._method)
+        method = self._method
+        subjects = self._as_subjects(X, y, method)
         if known := sorted(set(subjects.ids) & set(self.subjects_)):
             raise InputError(f"The model has subject {listing(known)} already. Select the new ones.")
         regions = self._regions(subjects, model)
-        subjects, rows = method._meet(subjects, model)
+        subjects, rows = method._rows_to_calibrate(subjects, model)
         source = method._source(subjects, regions, model)
         needs = method.check(source.subjects)._replace(components=None)
         work = schedule(method, needs, source.subjects, source.regions, fitting=False)
         check_model_size(work, None, "Add fewer at a time, and save the model in between.")
-        job = _read_if_small(Prepared(method, needs, subjects, regions, source, work))
-        seen = seen_rows(job.subjects)
+        prepared = _read_if_small(Prepared(method, needs, subjects, regions, source, work))
+        seen = seen_rows(prepared.subjects)
 
         frozen = {name: x for name, x in by_region(model.state, method).items() if name not in _EVIDENCE}
         if rows is not None:
             frozen["template"] = frozen["template"].isel(time=rows)
-        fit = _driver(job, frozen=frozen).run(self._not_kept)
+        fit = _driver(prepared, frozen=frozen).run(self._not_kept)
         if fit.trends and rows is not None and "signature" in model.state:
             signature = model.state["signature"].values[rows] * subjects.has_time.any(axis=0, keepdims=True).T
             check_lags(fit.trends, subjects.coords["run"].values, signature)
-        self._model = self._with_subjects(model, job, fit, seen, lazy=False)
-        _warn_of_regions(fit.warnings, regions)
+        self._model = self._with_subjects(model, prepared, fit, seen, lazy=False)
+        warn_of_regions(fit.warnings, regions)
         return self
 
     def _as_subjects(self, X: Data, y: Labels = None, method: "BaseAligner | None" = None) -> Subjects:
@@ -209,61 +207,55 @@ class Aligner(Registered, StoredEstimator):
                 f"Alignment needs at least 2 subjects, and there is only {listing(subjects.ids)}."
             )
         subjects = method._rows_to_fit(subjects)
-        needs, regions = method.check(subjects), self._regions(subjects, None)
+        needs = method.check(subjects)
+        regions = self._regions(subjects, None)
         source = (
             method._source(subjects, regions, None) if reading else method._unread_source(subjects, regions)
         )
         if regions.dim is None:
             check_components(source.subjects, needs)
-        return Prepared(
-            method, needs, subjects, regions, source, schedule(method, needs, source.subjects, source.regions)
-        )
+        work = schedule(method, needs, source.subjects, source.regions)
+        return Prepared(method, needs, subjects, regions, source, work)
 
     def _cost(self, X: Data, y: Labels, new_store: NewStore | None) -> Cost:
         """What `fit` will take, for `plan`."""
-        job = self._prepare(subjects := self._as_subjects(X, y), reading=False)
-        check_model_size(job.schedule, new_store)
+        subjects = self._as_subjects(X, y)
+        prepared = self._prepare(subjects, reading=False)
+        check_model_size(prepared.schedule, new_store)
         reading = Reading(X, subjects)
-        return alignment_cost(
-            job, reading, reading.guard_step(sampled_blocks(subjects)), stored=bool(new_store)
-        )
+        guard = reading.guard_step(sampled_blocks(subjects))
+        return alignment_cost(prepared, reading, guard, stored=bool(new_store))
 
-    def _with_regions(self, state: xr.Dataset, job: Prepared) -> xr.Dataset:
+    def _with_regions(self, state: xr.Dataset, prepared: Prepared) -> xr.Dataset:
         """The shared arrays, with those that describe the regions."""
-        coords = job.subjects.coords
+        coords = prepared.subjects.coords
         return state.assign_coords(
             {name: coords[name].variable for name in ("region", "region_name") if name in coords}
         )
 
     def _with_subjects(
-        self, model: Model, job: Prepared, fit: Fit, seen: Mapping[str, Any], *, lazy: bool
+        self, model: Model, prepared: Prepared, fit: Fit, seen: Mapping[str, Any], *, lazy: bool
     ) -> Model:
         """The model with a further part, for the subjects that the driver has mapped."""
-        part = (
-            xr.Dataset(voxel_fields(job.subjects, lazy=lazy))
-            .assign(fit.own.variables)
-            .assign({**job.source.arrays, **seen})
-        )
+        part = xr.Dataset(voxel_fields(prepared.subjects, lazy=lazy))
+        part = part.assign(fit.by_subject.variables).assign({**prepared.source.arrays, **seen})
         warnings = dict(model.settings["warnings"])
-        for region, own in fit.warnings.items() if job.regions.dim else ():
-            warnings[str(region)] = [*warnings.get(str(region), []), *own]
-        model = model._replace(
-            settings=model.settings | {"warnings": warnings}, live={**(model.live or {}), **job.source.live}
-        )
-        return with_part(model, self._checked_part(part, job, model))
+        if prepared.regions.dim:
+            for region, messages in fit.warnings.items():
+                warnings[str(region)] = [*warnings.get(str(region), []), *messages]
+        live = {**(model.live or {}), **prepared.source.live}
+        model = model._replace(settings=model.settings | {"warnings": warnings}, live=live)
+        return with_part(model, self._checked_part(part, prepared, model))
 
-    def _checked_part(self, part: xr.Dataset, job: Prepared, model: Model) -> xr.Dataset:
+    def _checked_part(self, part: xr.Dataset, prepared: Prepared, model: Model) -> xr.Dataset:
+        """A subclass may refuse the new subjects' arrays here, or add to them."""
         return part
 
     # Storing
 
-    def _stored_parameters(self) -> dict[str, Any]:
-        """The JSON form of any parameter that needs one."""
-        return {}
-
     def _restore(self, feature_map: Callable | None) -> None:
         """After loading, take back the method, and the code that a store does not hold."""
-        self.set_params(**_revived_parameters(type(self), self._fitted.settings["parameters"], feature_map))
+        self.set_params(**revived_parameters(type(self), self._fitted.settings["parameters"], feature_map))
         self._method = clone(self._unfitted_method())
         self._model = self._method._with_code(self._fitted)
 
@@ -296,16 +288,13 @@ class Aligner(Registered, StoredEstimator):
         return noting_marks(shared.assign_coords(marks.coordinates()))
 
     def _to_shared(self, subjects: Subjects, min_coverage: float) -> xr.DataArray:
-        return self._with_components(
-            label_shared(subjects, *self._method._map_rows(self._fitted, subjects, min_coverage))
-        )
+        values, coverage = self._method._map_rows(self._fitted, subjects, min_coverage)
+        return self._with_components(label_shared(subjects, values, coverage))
 
     def _with_components(self, array: xr.DataArray) -> xr.DataArray:
         """An array over all components, with their numbers and, if there are any, their regions."""
-        array, counts = (
-            array.assign_coords(component=np.arange(array.sizes["component"])),
-            self._fitted.state["n_components"],
-        )
+        array = array.assign_coords(component=np.arange(array.sizes["component"]))
+        counts = self._fitted.state["n_components"]
         if "region" not in counts.dims:
             return array
         return array.assign_coords(
@@ -325,7 +314,8 @@ class Aligner(Registered, StoredEstimator):
                 "inverse_transform takes a DataArray that names its subjects, as transform gives. "
                 "For the template, use template_.expand_dims(subject=model.subjects_)."
             )
-        shared, components = with_subject_axis(shared), np.arange(self.n_components_)
+        shared = with_subject_axis(shared)
+        components = np.arange(self.n_components_)
         numbers = shared[shared.dims[-1]].values
         if not np.array_equal(np.sort(numbers), components):
             raise InputError(
@@ -341,31 +331,29 @@ class Aligner(Registered, StoredEstimator):
         )
 
 
-_EVIDENCE = ("reliability", "tuning", "candidate_ridges")  # for a choice; new subjects need none of it
-
-
-def _read_if_small(job: Prepared) -> Prepared:
+def _read_if_small(prepared: Prepared) -> Prepared:
     """A fit on data that have been read once, for the leak guard and all tasks, if the schedule says so."""
-    if not job.schedule.reads_first:
-        return job
-    source = replace(job.source, subjects=job.source.subjects.in_memory())
-    return replace(
-        job, source=source, subjects=source.subjects if job.subjects is job.source.subjects else job.subjects
+    if not prepared.schedule.reads_first:
+        return prepared
+    source = replace(prepared.source, subjects=prepared.source.subjects.in_memory())
+    subjects = source.subjects if prepared.subjects is prepared.source.subjects else prepared.subjects
+    return replace(prepared, source=source, subjects=subjects)
+
+
+def _driver(prepared: Prepared, **options: Any) -> Driver:
+    subjects, source = prepared.subjects, prepared.source
+    if not subjects.numbered:  # a study was checked when it was ingested
+        row_ids = subjects.coords["row_id"].values * subjects.has_time
+        for subject, ids in zip(subjects.ids, row_ids, strict=True):
+            warn_frozen(subject, ids)
+    return Driver(
+        prepared.method, prepared.needs, source.subjects, source.regions, prepared.schedule, **options
     )
 
 
-def _driver(job: Prepared, **options: Any) -> Driver:
-    if not job.subjects.numbered:  # a study was checked when it was ingested
-        for subject, ids in zip(
-            job.subjects.ids, job.subjects.coords["row_id"].values * job.subjects.has_time, strict=True
-        ):
-            warn_frozen(subject, ids)
-    return Driver(job.method, job.needs, job.source.subjects, job.source.regions, job.schedule, **options)
-
-
-def _key(job: Prepared) -> str:
+def _key(prepared: Prepared) -> str:
     """Text that differs wherever a stopped fit's checkpoints would."""
-    subjects, members = job.source.subjects, job.source.regions.membership
+    subjects, members = prepared.source.subjects, prepared.source.regions.membership
     named = [subjects.coords[name].data for name in ("voxel_id", "run")]
     return tokenize(subjects.token(), named, subjects.classes, members.indptr, members.indices, __version__)
 
@@ -403,47 +391,3 @@ def label_shared(
         "coverage": xr.Variable("subject", coverage),
     }
     return xr.DataArray(values, coords | (marks.coordinates() if marks else {}), dims, name="shared")
-
-
-def _warn_of_regions(messages: Mapping[int, list[str]], regions: Regions) -> None:
-    """One warning for all the messages that differ only in their numbers and names.
-
-    Of thousands of searchlights, some always lie where nothing is shared. So those count only if they are most.
-    """
-    kinds: dict[str, dict[int, str]] = {}
-    for region, own in messages.items():
-        for message in own:
-            kind = re.sub(r"(?<!\w)'[^']*'|and \d+ more|[\d.,+ -]", "", message) if regions.dim else message
-            kinds.setdefault(kind, {}).setdefault(region, message)
-    n_tuned = len(regions) if regions.tuned_as is None else np.unique(regions.tuned_as).size
-    for found in kinds.values():
-        (region, message), *others = found.items()
-        more = f" The like holds for {len(others)} more of the {len(regions)} {regions.dim}s: "
-        more += f"{listing(number for number, _ in others)}. warnings_ has them all."
-        if regions.dim is None:
-            warn(message)
-        elif not regions.overlap or (2 * len(found) > n_tuned and "has no voxel" not in message):
-            warn(f"In {regions.dim} {region}: {message}{more if others else ''}")
-
-
-def described(estimator: Aligner) -> dict[str, Any]:
-    """An unfitted aligner in JSON's terms."""
-    parameters = estimator.get_params(deep=False) | estimator._stored_parameters()
-    return {"class": type(estimator).__name__, "parameters": parameters}
-
-
-def _revived_parameters(
-    kind: type, stored: Mapping[str, Any], feature_map: Callable | None
-) -> dict[str, Any]:
-    """The reverse of `described`, with the code that a store does not hold."""
-    parameters = {name: tuple(each) if isinstance(each, list) else each for name, each in stored.items()}
-    if inner := stored.get("estimator"):
-        inner_kind = estimator_class(inner["class"])
-        parameters["estimator"] = inner_kind(
-            **_revived_parameters(inner_kind, inner["parameters"], feature_map)
-        )
-    elif "feature_map" in parameters:
-        parameters["feature_map"] = feature_map
-    elif feature_map is not None:
-        raise InputError(f"A {kind.__name__} takes no feature_map.")
-    return parameters

@@ -12,7 +12,7 @@ from dask.delayed import Delayed
 from distributed import Future
 from sklearn.base import clone
 
-from dhyper.align.base import Aligner, Data, Labels, Prepared, check_model_size, described
+from dhyper.align.base import Aligner, Prepared, check_model_size
 from dhyper.align.one_region import BaseAligner
 from dhyper.align.piecewise import PiecewiseAlignment
 from dhyper.align.regularized import RegularizedHyperalignment
@@ -20,10 +20,11 @@ from dhyper.align.voxels import check_atlas
 from dhyper.core.arrays import Array, double, like, namespace, single, spread, take, to_host
 from dhyper.core.blocks import Block, Stream
 from dhyper.core.driver import Fit
+from dhyper.core.estimator import as_settings
 from dhyper.core.group import sum_up
 from dhyper.core.quality import NO_ROW_ID
 from dhyper.core.regions import Regions, atlas_of
-from dhyper.core.subjects import BlockReader, Subjects, as_subjects
+from dhyper.core.subjects import BlockReader, Data, Labels, Subjects, as_subjects
 from dhyper.core.tasks import active_client, persist, share, tree
 from dhyper.errors import InputError, StoreError, TooLargeError, held_warnings, listing, warn
 from dhyper.guard.marks import seen_rows
@@ -141,7 +142,7 @@ class ConnectivityAlignment(Aligner):
         return self._unfitted()._unfitted_method()
 
     def _stored_parameters(self) -> dict[str, Any]:
-        return {"estimator": described(self._unfitted())}
+        return {"estimator": as_settings(self._unfitted())}
 
     def _as_subjects(self, X: Data, y: Labels = None, method: BaseAligner | None = None) -> Subjects:
         return as_subjects(X, ragged=True)
@@ -150,8 +151,8 @@ class ConnectivityAlignment(Aligner):
         with held_warnings():  # of another atlas, which add_subjects has told of already
             return (self._unfitted() if model is None else self.estimator_)._regions(subjects, model)
 
-    def _with_regions(self, state: xr.Dataset, job: Prepared) -> xr.Dataset:
-        return self._unfitted()._with_regions(state, job)
+    def _with_regions(self, state: xr.Dataset, prepared: Prepared) -> xr.Dataset:
+        return self._unfitted()._with_regions(state, prepared)
 
     def _prepare(self, subjects: Subjects, *, reading: bool = True) -> Prepared:
         """Time series are not read here: profiles of the right shape stand in for theirs."""
@@ -159,8 +160,8 @@ class ConnectivityAlignment(Aligner):
             return super()._prepare(subjects, reading=reading)
         targets, n = _targets(subjects), len(subjects.ids)
         unread = _as_profiles(subjects, targets, np.ones((n, targets.size), bool), [None] * n)
-        job = super()._prepare(unread, reading=False)
-        return replace(job, source=replace(job.source, passes=1))
+        prepared = super()._prepare(unread, reading=False)
+        return replace(prepared, source=replace(prepared.source, passes=1))
 
     def _check_size(self, series: Subjects, new_store: NewStore | None) -> None:
         """Refuse now what would be too large after the first pass. Other faults are told in the profiles' terms."""
@@ -173,18 +174,20 @@ class ConnectivityAlignment(Aligner):
                 raise
 
     def _with_subjects(
-        self, model: Model, job: Prepared, fit: Fit, seen: Mapping[str, Any], *, lazy: bool
+        self, model: Model, prepared: Prepared, fit: Fit, seen: Mapping[str, Any], *, lazy: bool
     ) -> Model:
         """The maps are those of the profiles. The means, the offsets and the rows seen are those of the time series."""
-        profiles = cast(_Profiles, job.subjects)
+        profiles = cast(_Profiles, prepared.subjects)
         sizes = {"subject": len(profiles.ids), **model.state["n_components"].sizes}
-        sizes["component"] = fit.own.sizes["component"]
+        sizes["component"] = fit.by_subject.sizes["component"]
         offset = xr.Variable(tuple(sizes), np.broadcast_to(0.0, tuple(sizes.values())))
         model = model._replace(settings=model.settings | {"targets": profiles.coords["time"].values.tolist()})
-        return super()._with_subjects(model, job, fit, {**profiles.of_series, "offset": offset}, lazy=lazy)
+        return super()._with_subjects(
+            model, prepared, fit, {**profiles.of_series, "offset": offset}, lazy=lazy
+        )
 
-    def _checked_part(self, part: xr.Dataset, job: Prepared, model: Model) -> xr.Dataset:
-        return PiecewiseAlignment()._checked_part(part, job, model) if job.regions.dim else part
+    def _checked_part(self, part: xr.Dataset, prepared: Prepared, model: Model) -> xr.Dataset:
+        return PiecewiseAlignment()._checked_part(part, prepared, model) if prepared.regions.dim else part
 
 
 @contextmanager

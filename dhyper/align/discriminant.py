@@ -240,7 +240,7 @@ class LocalDiscriminantHyperalignment(BaseAligner, method="ldha"):
             values - values.mean(axis=0), {"class": state["class"].values}, ("class", dim), "template"
         )
 
-    def _meet(self, subjects: Subjects, model: Model) -> tuple[Subjects, None]:
+    def _rows_to_calibrate(self, subjects: Subjects, model: Model) -> tuple[Subjects, None]:
         classes = model.state["class"].values.tolist()
         if new := sorted(set(_classes(subjects)) - set(classes)):
             raise InputError(

@@ -100,7 +100,7 @@ class BaseAligner(Aligner, Method):
         coords = {name: state[name].variable for name in (*_TIME_FIELDS, "label")}
         return xr.DataArray(values, coords, ("time", dim), "template")
 
-    def _meet(self, subjects: Subjects, model: Model) -> tuple[Subjects, np.ndarray | None]:
+    def _rows_to_calibrate(self, subjects: Subjects, model: Model) -> tuple[Subjects, np.ndarray | None]:
         """New subjects with just the rows to calibrate on, and the template's row for each of their time points."""
         state = model.state
         rows = template_rows(subjects, state, numbered=model.settings["numbered"])

@@ -7,11 +7,12 @@ import numpy as np
 import xarray as xr
 from sklearn.base import clone
 
-from dhyper.align.base import Aligner, Prepared, described
+from dhyper.align.base import Aligner, Prepared
 from dhyper.align.one_region import BaseAligner, one_region
 from dhyper.align.regularized import RegularizedHyperalignment
 from dhyper.align.voxels import check_atlas
 from dhyper.core.blocks import fetch, fetch_rows
+from dhyper.core.estimator import as_settings
 from dhyper.core.regions import Regions, atlas_of
 from dhyper.core.subjects import Subjects
 from dhyper.errors import InputError, listing
@@ -93,7 +94,7 @@ class PiecewiseAlignment(Aligner):
         )
 
     def _stored_parameters(self) -> dict[str, Any]:
-        return {"estimator": described(self._unfitted_method())}
+        return {"estimator": as_settings(self._unfitted_method())}
 
     def _regions(self, subjects: Subjects, model: Model | None) -> Regions:
         of_voxel = atlas_of(subjects, "PiecewiseAlignment")
@@ -110,18 +111,20 @@ class PiecewiseAlignment(Aligner):
             )
         return regions
 
-    def _with_regions(self, state: xr.Dataset, job: Prepared) -> xr.Dataset:
-        state, coords = state.assign_coords(region=job.regions.ids), job.subjects.coords
+    def _with_regions(self, state: xr.Dataset, prepared: Prepared) -> xr.Dataset:
+        state, coords = state.assign_coords(region=prepared.regions.ids), prepared.subjects.coords
         if "region_name" not in coords:
             return state
         names = coords["region_name"].to_series()
         return state.assign_coords(
-            region_name=("region", np.array([names.get(r, str(r)) for r in job.regions.ids], object))
+            region_name=("region", np.array([names.get(r, str(r)) for r in prepared.regions.ids], object))
         )
 
-    def _checked_part(self, part: xr.Dataset, job: Prepared, model: Model) -> xr.Dataset:
-        used = fetch_rows(part[f"has_{job.source.regions.voxel_dim}"].data)
-        if lost := [subject for subject, own in zip(job.subjects.ids, used, strict=True) if not own.any()]:
+    def _checked_part(self, part: xr.Dataset, prepared: Prepared, model: Model) -> xr.Dataset:
+        used = fetch_rows(part[f"has_{prepared.source.regions.voxel_dim}"].data)
+        if lost := [
+            subject for subject, own in zip(prepared.subjects.ids, used, strict=True) if not own.any()
+        ]:
             raise InputError(f"Subject {listing(lost)} has no voxel that varies in any region. Leave it out.")
         return part
 

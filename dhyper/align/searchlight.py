@@ -10,12 +10,13 @@ import xarray as xr
 from scipy.sparse import csr_array
 
 from dhyper.align.anatomy import all_voxels, check_grid, find_structures
-from dhyper.align.base import Aligner, Prepared, check_min_coverage, described
+from dhyper.align.base import Aligner, Prepared, check_min_coverage
 from dhyper.align.one_region import BaseAligner, one_region
 from dhyper.align.orthogonal import ProcrustesHyperalignment
 from dhyper.align.voxels import voxel_coords
 from dhyper.core.blocks import fetch, fetch_rows
 from dhyper.core.driver import Fit
+from dhyper.core.estimator import as_settings
 from dhyper.core.matching import check_voxels, find_subjects
 from dhyper.core.overlap import SearchlightMaps
 from dhyper.core.regions import Regions
@@ -169,7 +170,7 @@ class SearchlightAlignment(Aligner, method="searchlight"):
         return one_region(self.estimator, "SearchlightAlignment", linear=True)
 
     def _stored_parameters(self) -> dict[str, Any]:
-        return {"estimator": None if self.estimator is None else described(self.estimator), "meshes": None}
+        return {"estimator": None if self.estimator is None else as_settings(self.estimator), "meshes": None}
 
     def _regions(self, subjects: Subjects, model: Model | None) -> Regions:
         if model is not None:
@@ -189,8 +190,8 @@ class SearchlightAlignment(Aligner, method="searchlight"):
         structures = find_structures(grid, voxel_id, self.meshes)
         return place(voxel_id, structures, float(self.radius), float(self.spacing or self.radius))
 
-    def _with_regions(self, state: xr.Dataset, job: Prepared) -> xr.Dataset:
-        regions, members = job.regions, job.regions.membership
+    def _with_regions(self, state: xr.Dataset, prepared: Prepared) -> xr.Dataset:
+        regions, members = prepared.regions, prepared.regions.membership
         coords = {
             "template_voxel": regions.voxel_id,
             "centre": ("searchlight", regions.ids),
@@ -198,21 +199,24 @@ class SearchlightAlignment(Aligner, method="searchlight"):
             "member_voxel": ("member", members.indices),
             "member_weight": ("member", members.data),
         }
-        return super()._with_regions(state, job).assign_coords(coords)
+        return super()._with_regions(state, prepared).assign_coords(coords)
 
     def _with_subjects(
-        self, model: Model, job: Prepared, fit: Fit, seen: Mapping[str, Any], *, lazy: bool
+        self, model: Model, prepared: Prepared, fit: Fit, seen: Mapping[str, Any], *, lazy: bool
     ) -> Model:
         if not model.parts:
-            model = model._replace(state=_with_gains_and_weights(model.state, fit.own))
-        return super()._with_subjects(model, job, fit, seen, lazy=lazy)
+            model = model._replace(state=_with_gains_and_weights(model.state, fit.by_subject))
+        return super()._with_subjects(model, prepared, fit, seen, lazy=lazy)
 
-    def _checked_part(self, part: xr.Dataset, job: Prepared, model: Model) -> xr.Dataset:
+    def _checked_part(self, part: xr.Dataset, prepared: Prepared, model: Model) -> xr.Dataset:
         """The part with the voxels that were fitted. Warns of those that could not be."""
-        regions, ids = _searchlights_of(model), job.subjects.ids
+        regions, ids = _searchlights_of(model), prepared.subjects.ids
         members, has_voxel, counts = regions.membership, np.zeros(part["has_voxel"].shape, bool), []
         rows = zip(
-            has_voxel, regions.columns(job.subjects.coords), fetch_rows(part["has_member"].data), strict=True
+            has_voxel,
+            regions.columns(prepared.subjects.coords),
+            fetch_rows(part["has_member"].data),
+            strict=True,
         )
         for own, columns, used in rows:
             own[columns[members.indices[used & (members.data > 0)]]] = True
@@ -221,7 +225,7 @@ class SearchlightAlignment(Aligner, method="searchlight"):
             raise InputError(
                 f"Subject {listing(none)} has no voxel that varies and is in the template. Check masks."
             )
-        if (lost := job.subjects.n_voxels - has_voxel.sum(axis=1)).any():
+        if (lost := prepared.subjects.n_voxels - has_voxel.sum(axis=1)).any():
             warn(
                 f"Voxels that are constant in the fitted rows, or outside the template, are left out: "
                 f"{_by_subject(ids, lost)}. They are NaN in the shared space."

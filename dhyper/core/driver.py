@@ -8,6 +8,7 @@
 5. `assembly.py` puts the model's arrays together.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -30,19 +31,20 @@ from dhyper.core.schedule import Schedule, WideRegion
 from dhyper.core.subjects import Subjects
 from dhyper.core.tasks import compute, share, tree
 from dhyper.core.wide_regions import fit_wide_region
-from dhyper.errors import InputError
+from dhyper.errors import InputError, listing, warn
 from dhyper.store.location import Location
 from dhyper.store.new_store import NewStore
 
 _TREND_PLACES = 4  # batches or wide regions, in which the subjects are checked for lags
+_NUMBERS_AND_NAMES = re.compile(r"(?<!\w)'[^']*'|and \d+ more|[\d.,+ -]")
 
 
 @dataclass(frozen=True)
 class Fit:
     """What a fit has found."""
 
-    shared: xr.Dataset  # each region's choice and template; empty for new subjects
-    own: xr.Dataset  # each subject's maps
+    common: xr.Dataset  # each region's choice and template; empty for new subjects
+    by_subject: xr.Dataset  # each subject's maps
     warnings: dict[int, list[str]]  # by the region's id
     trends: dict[str, list[np.ndarray]]  # for `check_lags`
 
@@ -87,7 +89,7 @@ class Driver:
                 else "No region has voxels that vary in two subjects. Check the atlas against the masks."
             )
         least = {"component": int(self._frozen["n_components"].max())} if self._frozen else {}
-        shared, own = assemble(
+        common, by_subject = assemble(
             results,
             self._method,
             self._subjects,
@@ -96,7 +98,7 @@ class Driver:
             least=least,
             without=without,
         )
-        return Fit(shared, own, self._warnings(results, own), self._trends(results))
+        return Fit(common, by_subject, self._warnings(results, by_subject), self._trends(results))
 
     def _small_regions(self) -> list[Result]:
         groups, results, tasks = self._schedule.groups, list[Result](), []
@@ -188,9 +190,9 @@ class Driver:
         token = tokenize(self._key, numbers, n_own, int(numbers[0]) in self._with_trends)
         return [self._new_store.scratch / f"regions-{token}-{number}.npz" for number in range(n_own + 1)]
 
-    def _warnings(self, results: list[Result], own: xr.Dataset) -> dict[int, list[str]]:
+    def _warnings(self, results: list[Result], by_subject: xr.Dataset) -> dict[int, list[str]]:
         found = [each for result in results for each in result.warnings]
-        found += self._method.warnings_of_maps(self._subjects.ids, own)
+        found += self._method.warnings_of_maps(self._subjects.ids, by_subject)
         if self._frozen:  # the new subjects' atlas may lack some of the model's regions
             everyone = np.arange(len(self._subjects.ids))
             text = fitting.absent_warning(self._job(everyone.tolist()), everyone)
@@ -212,3 +214,24 @@ class Driver:
 def _finished(files: list[Location | None]) -> list[Result]:
     """The results of an earlier run. The last file is written last, so it marks the others as whole."""
     return [Result.open(file) for file in files if file] if files[-1] and files[-1].exists() else []
+
+
+def warn_of_regions(by_region: Mapping[int, list[str]], regions: Regions) -> None:
+    """Issue a fit's warnings: one for all the messages that differ only in their numbers and names.
+
+    Of thousands of searchlights, some always lie where nothing is shared. So those count only if they are most.
+    """
+    kinds: dict[str, dict[int, str]] = {}
+    for region, messages in by_region.items():
+        for message in messages:
+            kind = _NUMBERS_AND_NAMES.sub("", message) if regions.dim else message
+            kinds.setdefault(kind, {}).setdefault(region, message)
+    n_tuned = len(regions) if regions.tuned_as is None else np.unique(regions.tuned_as).size
+    for alike in kinds.values():
+        (region, message), *others = alike.items()
+        more = f" The like holds for {len(others)} more of the {len(regions)} {regions.dim}s: "
+        more += f"{listing(number for number, _ in others)}. warnings_ has them all."
+        if regions.dim is None:
+            warn(message)
+        elif not regions.overlap or (2 * len(alike) > n_tuned and "has no voxel" not in message):
+            warn(f"In {regions.dim} {region}: {message}{more if others else ''}")

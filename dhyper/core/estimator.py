@@ -1,12 +1,14 @@
 """The base of estimators whose fit can be saved to a store and loaded from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
+from dhyper.core.registry import estimator_class
 from dhyper.errors import InputError
 from dhyper.store.location import StoreLike
 from dhyper.store.model import Model, read_model, write_model
@@ -33,6 +35,10 @@ class StoredEstimator(BaseEstimator):
         given = self.get_params(deep=False) | stored_as
         plain = {name: each.item() if isinstance(each, np.generic) else each for name, each in given.items()}
         return {"estimator": type(self).__name__, "parameters": plain}
+
+    def _stored_parameters(self) -> dict[str, Any]:
+        """The JSON form of any parameter that needs one."""
+        return {}
 
     def _model_to_save(self) -> Model:
         return self._fitted
@@ -61,3 +67,23 @@ class PerSubjectEstimator(StoredEstimator):
     def subjects_(self) -> list[str]:
         """The ids of the subjects that were fitted."""
         return list(map(str, self._part["subject"].values))
+
+
+def as_settings(estimator: StoredEstimator) -> dict[str, Any]:
+    """An unfitted estimator in JSON's terms, to be stored as a parameter of another."""
+    parameters = estimator.get_params(deep=False) | estimator._stored_parameters()
+    return {"class": type(estimator).__name__, "parameters": parameters}
+
+
+def revived_parameters(kind: type, stored: Mapping[str, Any], feature_map: Callable | None) -> dict[str, Any]:
+    """The reverse of `as_settings`, with the code that a store does not hold."""
+    parameters = {name: tuple(each) if isinstance(each, list) else each for name, each in stored.items()}
+    if inner := stored.get("estimator"):
+        inner_kind = estimator_class(inner["class"])
+        inner_parameters = revived_parameters(inner_kind, inner["parameters"], feature_map)
+        parameters["estimator"] = inner_kind(**inner_parameters)
+    elif "feature_map" in parameters:
+        parameters["feature_map"] = feature_map
+    elif feature_map is not None:
+        raise InputError(f"A {kind.__name__} takes no feature_map.")
+    return parameters

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import dask.array as da
 import dask.core
@@ -34,7 +34,7 @@ from dhyper.core.memory import INTERPRETER_BYTES, PAUSE, Workers, active_workers
 from dhyper.core.method import Needs
 from dhyper.core.regions import Regions
 from dhyper.core.scratch import IN_MEMORY_BYTES
-from dhyper.core.subjects import Subjects
+from dhyper.core.subjects import Data, Labels, Subjects
 from dhyper.core.tasks import FAN_IN
 from dhyper.core.tuning import RIDGES
 from dhyper.errors import InputError, check_count
@@ -111,8 +111,8 @@ def _at_most(by_step: pd.Series) -> str:
 
 def plan(
     estimator: BaseEstimator,
-    study: Any,
-    y: Any = None,
+    study: Data,
+    y: Labels = None,
     *,
     store: StoreLike | bool | None = None,
     region: ArrayLike | None = None,
@@ -179,7 +179,9 @@ def _named_workers(memory_limit: int | str | None, threads: int | None, number: 
     return Workers(int(number or 1), int(threads or 1), limit, remote=True)
 
 
-def _cost(estimator: BaseEstimator, X: Any, y: Any, region: ArrayLike | None, store: NewStore | None) -> Cost:
+def _cost(
+    estimator: BaseEstimator, X: Data, y: Labels, region: ArrayLike | None, store: NewStore | None
+) -> Cost:
     if isinstance(estimator, type) or not hasattr(estimator, "_cost"):
         raise InputError(
             "plan takes an aligner, a GLM, a MultiRegionEnsemble or a MultiRegionClassifier, such as "
@@ -237,7 +239,7 @@ def _timings() -> tuple[float, float, float]:
 class Reading:
     """What it costs to read a study's blocks."""
 
-    def __init__(self, study: Any, subjects: Subjects) -> None:
+    def __init__(self, study: Data, subjects: Subjects) -> None:
         self.subjects = subjects
         self.all_bytes = _stored_bytes(study["bold"] if isinstance(study, xr.Dataset) else study)
         self._per_column = self.all_bytes / sum(source.n_voxels for source in subjects.data)
@@ -297,14 +299,14 @@ def bookkeeping_bytes(subjects: Subjects) -> int:
     return METADATA_BYTES + text + len(subjects.ids) * by_subject
 
 
-def alignment_cost(job: "Prepared", reading: Reading, guard: Step, *, stored: bool) -> Cost:
+def alignment_cost(prepared: "Prepared", reading: Reading, guard: Step, *, stored: bool) -> Cost:
     """The steps of the driver's schedule, with the leak guard's."""
-    source, schedule, needs, given = job.source, job.schedule, job.needs, reading.subjects
+    source, schedule, needs, given = prepared.source, prepared.schedule, prepared.needs, reading.subjects
     n_subjects, n_times = source.subjects.has_time.shape
-    steps = [_small_regions(job, reading, stored)] if schedule.spans else []
+    steps = [_small_regions(prepared, reading, stored)] if schedule.spans else []
     if schedule.wide:  # no voxel is in both kinds of region, so their passes do not add up
-        steps = [*(step._replace(passes=0) for step in steps), *_wide_regions(job, reading, stored)]
-    steps.append(_maps(job, reading, stored))
+        steps = [*(step._replace(passes=0) for step in steps), *_wide_regions(prepared, reading, stored)]
+    steps.append(_maps(prepared, reading, stored))
 
     first, making = [], source.task_bytes + reading.task_bytes
     if source.passes:
@@ -327,14 +329,14 @@ def alignment_cost(job: "Prepared", reading: Reading, guard: Step, *, stored: bo
     return Cost(steps, size, () if needs.components else (note,), needs.library_bytes)
 
 
-def _small_regions(job: "Prepared", reading: Reading, stored: bool) -> Step:
+def _small_regions(prepared: "Prepared", reading: Reading, stored: bool) -> Step:
     """A task for each span and group; or, where there are several groups, one in each of two passes."""
-    schedule, regions, needs = job.schedule, job.source.regions, job.needs
+    schedule, regions, needs = prepared.schedule, prepared.source.regions, prepared.needs
     numbers = [np.concatenate([batch.numbers for batch in span]) for span in schedule.spans]
     small, n_groups, n = np.concatenate(numbers), len(schedule.groups), len(schedule.groups[0])
-    passes, n_times = min(n_groups, 2), job.source.subjects.has_time.shape[1]
-    wanted = [np.unique(job.regions.membership[own].indices) for own in numbers]
-    read = passes * reading.of(wanted, job.regions).sum()
+    passes, n_times = min(n_groups, 2), prepared.source.subjects.has_time.shape[1]
+    wanted = [np.unique(prepared.regions.membership[own].indices) for own in numbers]
+    read = passes * reading.of(wanted, prepared.regions).sum()
 
     sizes = regions.sizes[small].astype(float)
     widths = np.minimum(sizes, n_times) if needs.linear else np.full(sizes.size, float(n_times))
@@ -347,14 +349,14 @@ def _small_regions(job: "Prepared", reading: Reading, stored: bool) -> Step:
     return Step("Fitting regions", schedule.task_bytes, n_tasks, held, passes, read, flops, copied)
 
 
-def _wide_regions(job: "Prepared", reading: Reading, stored: bool) -> list[Step]:
+def _wide_regions(prepared: "Prepared", reading: Reading, stored: bool) -> list[Step]:
     """Each region's first pass, and its template."""
-    subjects, needs, wide = job.source.subjects, job.needs, job.schedule.wide
+    subjects, needs, wide = prepared.source.subjects, prepared.needs, prepared.schedule.wide
     (n_subjects, n_times), workers = subjects.has_time.shape, active_workers()
-    reads = reading.of([job.regions.voxels(region.number) for region in wide])
+    reads = reading.of([prepared.regions.voxels(region.number) for region in wide])
     read = summing = learning = 0.0
     with task_needs() as needed:  # the figures by which the method would refuse the fit
-        job.method.check(subjects)
+        prepared.method.check(subjects)
         for region, own_reads in zip(wide, reads.T, strict=True):
             for index, route in region.routes.items():
                 read += route.passes * own_reads[index]
@@ -363,7 +365,7 @@ def _wide_regions(job: "Prepared", reading: Reading, stored: bool) -> list[Step]
                     square_bytes(n_times) if route.name == "gram" else factor_bytes(n_times, route.rank)
                 )
             if len(has := list(region.routes)) > 1:
-                job.method.check_memory(subjects.has_time[has], region.n_voxels[has], needs)
+                prepared.method.check_memory(subjects.has_time[has], region.n_voxels[has], needs)
                 width = max(route.rank for route in region.routes.values()) if needs.linear else n_times
                 learning += sum(_learning_flops(needs, len(has), n_times, width))
 
@@ -383,12 +385,12 @@ def _wide_regions(job: "Prepared", reading: Reading, stored: bool) -> list[Step]
     ]
 
 
-def _maps(job: "Prepared", reading: Reading, stored: bool) -> Step:
+def _maps(prepared: "Prepared", reading: Reading, stored: bool) -> Step:
     """The model's arrays are filled a piece at a time. Wide regions are read again for that, all in one pass."""
     size, wide, (n_subjects, n_times) = (
-        job.schedule.model_bytes,
-        job.schedule.wide,
-        job.source.subjects.has_time.shape,
+        prepared.schedule.model_bytes,
+        prepared.schedule.wide,
+        prepared.source.subjects.has_time.shape,
     )
     piece = min(size / n_subjects, GATHER_BYTES / 2)
     # Without a store, results wait for the client, and are copied as they are sent.
@@ -398,9 +400,9 @@ def _maps(job: "Prepared", reading: Reading, stored: bool) -> Step:
     )
     if not wide:
         return step
-    voxels = np.concatenate([job.regions.voxels(region.number) for region in wide])
+    voxels = np.concatenate([prepared.regions.voxels(region.number) for region in wide])
     task, read = step.task_bytes + reading.task_bytes, reading.of([voxels]).sum()
-    flops = size / 4 * n_times * voxels.size / job.regions.sizes.sum()
+    flops = size / 4 * n_times * voxels.size / prepared.regions.sizes.sum()
     return step._replace(task_bytes=task, passes=1, bytes_read=read, flops=flops)
 
 

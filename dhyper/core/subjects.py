@@ -22,6 +22,9 @@ from dhyper.store import geometry
 from dhyper.store.labels import check_spellings, label_text
 from dhyper.store.schema import DERIVED_FIELDS, FIELDS, PADDING
 
+Data = Any  # a study, its `bold`, `{subject: array}` or a list of (time, voxel) arrays
+Labels = Any  # one row of labels for all subjects, a row for each, or `{subject: row}`
+
 _DIMS = FIELDS["bold"].dims
 _NEEDED = [name for name, each in FIELDS.items() if each.required and name != "bold"]
 
@@ -157,7 +160,7 @@ class Subjects:
         )
 
 
-def as_subjects(data: Any, labels: Any = None, *, ragged: bool = False) -> Subjects:
+def as_subjects(data: Data, labels: Labels = None, *, ragged: bool = False) -> Subjects:
     """Check a study, its `bold`, a mapping or a list of arrays. Plain arrays are read once, to survey them.
 
     If they may be `ragged`, short ones and their labels are padded with absent rows.
@@ -185,7 +188,7 @@ def as_subjects(data: Any, labels: Any = None, *, ragged: bool = False) -> Subje
     return replace(subjects, coords=subjects.coords.assign_coords(label=(_DIMS[:2], text)))
 
 
-def _standardizing(data: Any) -> tuple[list[Stream], ...]:
+def _standardizing(data: Data) -> tuple[list[Stream], ...]:
     names = ("voxel_mean", "voxel_std")
     if not isinstance(data, xr.Dataset) or not all(
         name in data.variables and data[name].size for name in names
@@ -194,7 +197,7 @@ def _standardizing(data: Any) -> tuple[list[Stream], ...]:
     return tuple(streams(data[name].variable.set_dims(FIELDS[name].dims).data) for name in names)
 
 
-def _check_plain(data: Any) -> None:
+def _check_plain(data: Data) -> None:
     arrays = data.values() if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else []
     if any(isinstance(array, xr.DataArray) and "voxel_id" in array.coords for array in arrays):
         raise InputError(
@@ -319,7 +322,7 @@ def lengthened(array: Array, n_rows: int) -> Array:
     return spread(floating(array), np.arange(n_rows) < array.shape[0], 0, np.nan)
 
 
-def _padded_labels(labels: Any, subjects: list[str], lengths: list[int]) -> np.ndarray:
+def _padded_labels(labels: Labels, subjects: list[str], lengths: list[int]) -> np.ndarray:
     if not isinstance(labels, Mapping):
         if len(labels) != len(subjects) or np.ndim(labels[0]) != 1:
             raise InputError("The arrays differ in length, so y needs a row of labels for each subject.")
@@ -328,7 +331,7 @@ def _padded_labels(labels: Any, subjects: list[str], lengths: list[int]) -> np.n
     return np.array([np.pad(row, (0, max(lengths) - row.size), constant_values="") for row in rows])
 
 
-def label_table(labels: Any, subjects: list[str], n_times: int) -> np.ndarray:
+def label_table(labels: Labels, subjects: list[str], n_times: int) -> np.ndarray:
     """(subject, time) labels as text, from one row for all, a row each, or `{subject: row}`."""
     if isinstance(labels, xr.DataArray) and "subject" in labels.dims:
         labels = dict(zip(labels["subject"].values, labels.transpose("subject", ...).values, strict=True))

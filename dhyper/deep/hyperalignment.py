@@ -8,7 +8,6 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 import xarray as xr
 
-from dhyper.align.base import Data, Labels
 from dhyper.align.regularized import RegularizedHyperalignment
 from dhyper.core import template as templates
 from dhyper.core.arrays import Array, double, join_padded, lengthen, namespace, to_host
@@ -18,7 +17,7 @@ from dhyper.core.holdout import LEAST_HELD_ROWS, Split, information, reliability
 from dhyper.core.linalg import left_singular
 from dhyper.core.memory import check_task_memory
 from dhyper.core.method import Choice, Needs, Solution, Weights
-from dhyper.core.subjects import Subjects
+from dhyper.core.subjects import Data, Labels, Subjects
 from dhyper.core.summary import Penalty, Spectrum, Summary
 from dhyper.deep.network import Network, Objective, StoredNetwork, Trainer, Training, apply_stored
 from dhyper.errors import InputError, check_choice, check_count, check_positive, listing

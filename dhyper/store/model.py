@@ -33,11 +33,16 @@ _VOXEL_DIMS = {"voxel", "feature", "member", "byte"}
 
 
 class Model(NamedTuple):
-    settings: Settings
-    state: xr.Dataset
+    """All that a fit has learned."""
+
+    settings: Settings  # the estimator's class and parameters, as JSON
+    state: xr.Dataset  # what is common to all subjects, such as the template
+    # The subjects' own arrays, such as their maps: one Dataset from `fit`, and one from each `add_subjects`.
+    # They are kept apart so that adding a subject copies nobody's maps.
     parts: list[xr.Dataset]
     source: Location | None = None  # the store that its first part reads from
-    live: Mapping[str, Any] | None = None  # the user's code, by subject, which is not stored
+    # Each subject's fitted `feature_map`. That is the user's code, so it lives in memory and is never stored.
+    live: Mapping[str, Any] | None = None
 
     def to_dataset(self) -> xr.Dataset:
         """All of the model, as it is stored. Large arrays are lazy, so nothing is read or copied."""
