@@ -142,17 +142,18 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
     # Applying
 
     def _map_rows(self, model: Model, subjects: Subjects, min_coverage: float) -> tuple[da.Array, np.ndarray]:
-        inputs, components = find_subjects(model.parts, subjects.ids), Components.of(model.state)
+        inputs = find_subjects(model.parts, subjects.ids)
+        components = Components.of(model.state)
         blocks = [list(map(slice, source.edges, source.edges[1:])) for source in subjects.data]
-        coverage, reaches = survey_voxels(
+        coverage, stretches = survey_voxels(
             subjects, inputs, components, share(components), blocks, min_coverage
         )
         ids, streams, present = _region_ids(model), [], []
         for index, (subject, own) in enumerate(zip(subjects.ids, inputs, strict=True)):
             columns: dict[int, list[int]] = {}  # by region: a column of each block that holds some of it
-            for block, (_, touched) in zip(blocks[index], reaches[index], strict=True):
-                for region in ids[touched].tolist():
-                    columns.setdefault(region, []).append(block.start)
+            for stretch in stretches[index]:
+                for region in ids[stretch.regions].tolist():
+                    columns.setdefault(region, []).append(stretch.columns.start)
             functions = (model.live or {}).get(subject) or self._restored(model, subject, own)
             maps = _region_maps(own, ids, {region: functions[region] for region in columns})
             by_region = None if components.ids is None else columns
@@ -219,13 +220,13 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
         names = ("map_state", "map_fingerprint", "input_mean", "voxel_id", "voxel_region")
         state, fingerprints, means, voxel_id, voxel_region = (_row(own, name) for name in names)
         ids, edges = _region_ids(model), np.cumsum([0, *_row(own, "map_bytes")])
-        columns = (
-            columns_by_region(voxel_region) if model.state["n_components"].dims else {_WHOLE: slice(None)}
-        )
+        has_regions = bool(model.state["n_components"].dims)
+        columns = columns_by_region(voxel_region) if has_regions else {_WHOLE: slice(None)}
         restored = {}
         with held_warnings() as messages:
             for number in np.flatnonzero(_row(own, "n_features"))[:most]:
-                inside = columns[region := int(ids[number])]
+                region = int(ids[number])
+                inside = columns[region]
                 restored[region] = feature_maps.restore(
                     subject,
                     self.feature_map,
@@ -274,16 +275,12 @@ def _part_arrays(
     arrays |= {name: (("subject", "region", "mark")[: x.ndim], x) for name, x in by_region.items()}
     # A region without features keeps one slot, so that the driver meets it and warns.
     of_feature = np.repeat(regions.ids, np.maximum(n_features.max(axis=0), 1))
-    of_voxel, rows = (
-        fetch(subjects.coords["voxel_region"].data),
-        fetch_rows(subjects.coords["has_voxel"].data),
-    )
+    of_voxel = fetch(subjects.coords["voxel_region"].data)
+    rows = fetch_rows(subjects.coords["has_voxel"].data)
     has_voxel = [present & np.isin(of_voxel, list(own)) for present, own in zip(rows, fitted, strict=True)]
     arrays["has_voxel"] = ("subject", "voxel"), np.array(has_voxel)
-    arrays["feature_region"] = (
-        ("subject", "feature"),
-        np.broadcast_to(of_feature, (len(table), of_feature.size)),
-    )
+    feature_region = np.broadcast_to(of_feature, (len(table), of_feature.size))
+    arrays["feature_region"] = ("subject", "feature"), feature_region
     return arrays, replace(Regions.of_atlas(of_feature, regions.ids), voxel_dim="feature")
 
 

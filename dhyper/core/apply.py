@@ -1,12 +1,17 @@
 """Applying the maps of the whole brain or of an atlas, lazily: from voxels to components, and back.
 
-A task takes a stretch of one subject's columns, and gives the products of the regions there with their maps. Those
-of a region that lies in several stretches are added up.
+In one region, `to_components` is (x - mean) maps + offset, and `to_voxels` is (y - offset) patterns + mean.
+
+1. `survey_voxels` matches voxels by id, and finds the regions in each stretch of a subject's columns.
+2. `_project` multiplies one stretch by its maps.
+3. `_add` sums the products of a region that lies in several stretches.
+4. `_finish` adds the offsets, and puts the regions' components side by side.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -14,8 +19,8 @@ import xarray as xr
 from dask import delayed
 from dask.delayed import Delayed
 
-from dhyper.core.arrays import double, lengthen, like, namespace, take, to_host
-from dhyper.core.blocks import Block, along_first, gather, join, read_entries, streams
+from dhyper.core.arrays import Array, double, lengthen, like, namespace, take, to_host
+from dhyper.core.blocks import Block, Read, along_first, gather, join, read_entries, streams
 from dhyper.core.matching import (
     FittedSubject,
     check_grids,
@@ -34,7 +39,6 @@ from dhyper.errors import listing, warn
 from dhyper.store.study import block_width
 
 _STACK_MEMBERS = 4096
-Read = Callable[[], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,21 +57,23 @@ class Components:
     def starts(self) -> np.ndarray:
         return np.cumsum([0, *self.counts])
 
-    def mask(self, regions: np.ndarray, width: int) -> np.ndarray:
-        """Which columns of a padded (region, component) table are components."""
-        return np.arange(width) < self.counts[regions, None]
-
     def region_of(self, voxel_region: list[Block], columns: np.ndarray) -> np.ndarray:
         """The position of the region that holds each of these fitted columns of a model."""
-        return (
-            np.zeros(columns.size, int)
-            if self.ids is None
-            else np.searchsorted(self.ids, gather(voxel_region, columns))
-        )
+        if self.ids is None:
+            return np.zeros(columns.size, int)
+        return np.searchsorted(self.ids, gather(voxel_region, columns))
 
-    def blocks_of(self, own: FittedSubject) -> list[Block]:
+    def blocks_of(self, subject: FittedSubject) -> list[Block]:
         """The `voxel_region` of `region_of`, for a task."""
-        return [] if self.ids is None else own.stream("voxel_region").blocks()
+        return [] if self.ids is None else subject.stream("voxel_region").blocks()
+
+
+class Stretch(NamedTuple):
+    """Some of a subject's columns, which one task reads, and what it needs of the model."""
+
+    columns: slice
+    model_columns: tuple[int, int]  # the start and stop between which the model has those voxels
+    regions: np.ndarray  # positions among the model's
 
 
 @dataclass(frozen=True)
@@ -82,51 +88,65 @@ def to_components(
     method: Method, state: xr.Dataset, parts: Sequence[xr.Dataset], subjects: Subjects, min_coverage: float
 ) -> tuple[da.Array, np.ndarray]:
     """The lazy (subject, time, component) array, and each subject's coverage, which is checked now."""
-    fitted, components, n_times = (
-        find_subjects(parts, subjects.ids),
-        Components.of(state),
-        subjects.has_time.shape[1],
-    )
-    n_products, shared = max(part["maps"].shape[2] for part in parts), share(components)
-    pieces = [
-        [source.columns(span) for span in source.spans(block_width(n_products, 2**30))]
-        for source in subjects.data
-    ]
-    coverage, reaches = survey_voxels(subjects, fitted, components, shared, pieces, min_coverage)
+    fitted = find_subjects(parts, subjects.ids)
+    components = Components.of(state)
+    sent = share(components)
+    n_times = subjects.has_time.shape[1]
+    n_products = max(part["maps"].shape[2] for part in parts)
+    linear = is_linear(method)
 
-    regions = np.flatnonzero(components.counts)
-    most = max(block_width(n_times, 2**30) // n_products, 1)
-    outputs = np.array_split(regions, -(-regions.size // most))
-    choices = [{} if is_linear(method) else _choice(state, numbers) for numbers in outputs]
-    blocks = np.empty((len(fitted), 1, len(outputs)), object)
-    for index, own in enumerate(fitted):
-        positions, rows, sums = model_columns(subjects, index, own), subjects.has_time[index], []
-        for piece, (ends, touched) in zip(pieces[index], reaches[index], strict=True):
-            if touched.size and rows.any():
-                model = [own.stream(name).covering(*ends) for name in ("maps", "mean")]
-                reader, voxel_region = subjects.reader(index, piece), components.blocks_of(own)
-                sums.append(
-                    (
-                        touched,
-                        delayed(_project)(
-                            reader, positions, *model, voxel_region, shared, not is_linear(method)
-                        ),
-                    )
-                )
-        names = ["offset"] if is_linear(method) else _own_names(method, own)
-        for number, (numbers, choice) in enumerate(zip(outputs, choices, strict=True)):
-            needed = [task for touched, task in sums if np.isin(touched, numbers).any()]
-            arrays = choice | {name: own.entries(name, "region", numbers) for name in names}
-            total = tree(_add, needed) if needed else None
+    width = block_width(n_products, 2**30)
+    columns = [[source.columns(span) for span in source.spans(width)] for source in subjects.data]
+    coverage, stretches = survey_voxels(subjects, fitted, components, sent, columns, min_coverage)
+
+    # A block of the result has one subject's components in several regions.
+    kept = np.flatnonzero(components.counts)
+    most_regions = max(block_width(n_times, 2**30) // n_products, 1)
+    block_regions = np.array_split(kept, -(-kept.size // most_regions))
+    choices = [{} if linear else _choice(state, regions) for regions in block_regions]
+    names = ["offset"] if linear else ["offset", *method.applies]
+
+    blocks = np.empty((len(fitted), 1, len(block_regions)), object)
+    for index, subject in enumerate(fitted):
+        rows = subjects.has_time[index]
+        needed = [stretch for stretch in stretches[index] if stretch.regions.size and rows.any()]
+        products = _project_tasks(subjects, index, subject, needed, components, sent, with_norms=not linear)
+        for number, regions in enumerate(block_regions):
+            terms = [
+                task
+                for task, stretch in zip(products, needed, strict=True)
+                if np.isin(stretch.regions, regions).any()
+            ]
+            total = tree(_add, terms) if terms else None
+            arrays = {name: subject.entries(name, "region", regions) for name in names if subject.has(name)}
+            counts = components.counts[regions]
             blocks[index, 0, number] = delayed(_finish)(
-                method, total, numbers, components.counts[numbers], arrays, rows
+                method, total, regions, counts, choices[number] | arrays, rows
             )
-    chunks = (
-        (1,) * len(fitted),
-        (n_times,),
-        tuple(int(components.counts[numbers].sum()) for numbers in outputs),
-    )
-    return lazy_array("shared", blocks, chunks, np.float32), coverage
+    widths = tuple(int(components.counts[regions].sum()) for regions in block_regions)
+    return lazy_array("shared", blocks, ((1,) * len(fitted), (n_times,), widths), np.float32), coverage
+
+
+def _project_tasks(
+    subjects: Subjects,
+    index: int,
+    subject: FittedSubject,
+    stretches: list[Stretch],
+    components: Components,
+    sent: Delayed,
+    *,
+    with_norms: bool,
+) -> list[Delayed]:
+    """A task of `_project` for each stretch of one subject. `sent` is the `components` on the workers."""
+    positions = model_columns(subjects, index, subject)
+    tasks = []
+    for stretch in stretches:
+        reader = subjects.reader(index, stretch.columns)
+        maps = subject.stream("maps").covering(*stretch.model_columns)
+        means = subject.stream("mean").covering(*stretch.model_columns)
+        voxel_region = components.blocks_of(subject)
+        tasks.append(delayed(_project)(reader, positions, maps, means, voxel_region, sent, with_norms))
+    return tasks
 
 
 def by_region(state: xr.Dataset, method: Method) -> dict[str, xr.Variable]:
@@ -138,111 +158,120 @@ def by_region(state: xr.Dataset, method: Method) -> dict[str, xr.Variable]:
     return {str(name): state[name].variable.set_dims(("region", *state[name].dims)) for name in names}
 
 
-def _choice(state: xr.Dataset, numbers: np.ndarray) -> dict[str, Read]:
+def _choice(state: xr.Dataset, regions: np.ndarray) -> dict[str, Read | Delayed]:
+    """The numbers that were chosen for some regions, for a task."""
     dims = state["n_components"].dims
-    found = {
-        str(name): np.atleast_1d(x.values)
-        for name, x in state.data_vars.items()
-        if x.dims == dims and x.dtype.kind in "biuf"
+    return {
+        str(name): read_entries(along_first(np.atleast_1d(array.values)), regions)
+        for name, array in state.data_vars.items()
+        if array.dims == dims and array.dtype.kind in "biuf"
     }
-    return {name: read_entries(along_first(values), numbers) for name, values in found.items()}
-
-
-def _own_names(method: Method, own: FittedSubject) -> list[str]:
-    return [name for name in ("offset", *method.applies) if name in own.part.arrays]
 
 
 def survey_voxels(
     subjects: Subjects,
     fitted: list[FittedSubject],
     components: Components,
-    shared: Delayed,
-    pieces: list[list[slice]],
+    sent: Delayed,
+    columns: list[list[slice]],
     min_coverage: float,
-) -> tuple[np.ndarray, Sequence[list[tuple[tuple[int, int], np.ndarray]]]]:
-    """Each subject's coverage; and for each of its pieces, the model's columns and the regions that it needs."""
+) -> tuple[np.ndarray, Sequence[list[Stretch]]]:
+    """Each subject's coverage, which is checked, and a Stretch for each slice of its `columns`."""
     check_grids(subjects, fitted)
     tasks = [
-        delayed(_reach)(*voxel_blocks(subjects, index, own), components.blocks_of(own), shared, pieces[index])
-        for index, own in enumerate(fitted)
+        delayed(_survey)(
+            *voxel_blocks(subjects, index, subject), components.blocks_of(subject), sent, columns[index]
+        )
+        for index, subject in enumerate(fitted)
     ]
-    coverage, reaches, shares = zip(*compute(tasks, "Matching voxels"), strict=True)
+    coverage, stretches, region_coverage = zip(*compute(tasks, "Matching voxels"), strict=True)
     checked_coverage(subjects, np.array(coverage), min_coverage)
-    if components.ids is not None and (low := np.array(shares) < min_coverage).any():
+    low = np.array(region_coverage) < min_coverage
+    if components.ids is not None and low.any():
         warn(
             f"In region {listing(components.ids[low.any(axis=0)])}, subject "
             f"{listing(np.array(subjects.ids)[low.any(axis=1)])} has less than {min_coverage} of the voxels that were "
             "fitted. The others count as their mean, and a region that has none gives NaN."
         )
-    return np.array(coverage), reaches
+    return np.array(coverage), stretches
 
 
-def _reach(
+def _survey(
     subject: str,
     blocks: list[list[Block]],
     voxel_region: list[Block],
     components: Components,
-    pieces: list[slice],
-) -> tuple[float, list[tuple[tuple[int, int], np.ndarray]], np.ndarray]:
+    columns: list[slice],
+) -> tuple[float, list[Stretch], np.ndarray]:
+    """One subject's coverage, its stretches, and its coverage of each region."""
     positions, coverage = match_voxels(subject, blocks)
-    fitted = join(blocks[-1])
-    region = np.zeros(fitted.size, int)
-    region[fitted] = components.region_of(voxel_region, np.flatnonzero(fitted))
-    needed = [positions[piece][positions[piece] >= 0] for piece in pieces]
-    reaches = [
-        ((int(own.min(initial=2**31 - 1)), int(own.max(initial=0)) + 1), np.unique(region[own]))
-        for own in needed
-    ]
-    found, wanted = (
-        np.bincount(region[own], minlength=components.counts.size)
-        for own in (positions[positions >= 0], fitted)
+    was_fitted = join(blocks[-1])
+    region = np.zeros(was_fitted.size, int)
+    region[was_fitted] = components.region_of(voxel_region, np.flatnonzero(was_fitted))
+    stretches = []
+    for some in columns:
+        in_model = positions[some][positions[some] >= 0]
+        ends = int(in_model.min(initial=2**31 - 1)), int(in_model.max(initial=0)) + 1
+        stretches.append(Stretch(some, ends, np.unique(region[in_model])))
+    n_present = np.bincount(region[positions[positions >= 0]], minlength=components.counts.size)
+    n_fitted = np.bincount(region[was_fitted], minlength=components.counts.size)
+    return (
+        coverage,
+        stretches,
+        np.divide(n_present, n_fitted, out=np.ones(n_present.size), where=n_fitted > 0),
     )
-    return coverage, reaches, np.divide(found, wanted, out=np.ones(found.size), where=wanted > 0)
 
 
 def _project(
     reader: BlockReader,
     positions: np.ndarray,
-    maps: list[Block],
-    means: list[Block],
+    map_blocks: list[Block],
+    mean_blocks: list[Block],
     voxel_region: list[Block],
     components: Components,
     with_norms: bool,
 ) -> _Products:
+    """(x - mean) maps, over the reader's voxels of each region. `positions` are the voxels' columns in the model."""
     matched = reader.start + np.flatnonzero(positions[reader.start : reader.stop] >= 0)
-    own_maps, own_means = gather(maps, positions[matched]).T, gather(means, positions[matched])
-    regions, region = np.unique(components.region_of(voxel_region, positions[matched]), return_inverse=True)
-    total = np.zeros(
-        (regions.size, reader.rows.sum(), own_maps.shape[1] + 1), float if regions.size == 1 else np.float32
-    )
+    in_model = positions[matched]
+    maps = gather(map_blocks, in_model).T  # (voxel, product)
+    means = gather(mean_blocks, in_model)
+    regions, region = np.unique(components.region_of(voxel_region, in_model), return_inverse=True)
+    shape = regions.size, reader.rows.sum(), maps.shape[1] + 1
+    total = np.zeros(shape, float if regions.size == 1 else np.float32)
     for columns, x, _ in reader.only(matched).cells():
-        here, xp = np.searchsorted(matched, columns), namespace(x)
-        rest = less_means(x, own_means[here])
+        here = np.searchsorted(matched, columns)
+        centred = less_means(x, means[here])
         if regions.size == 1:
-            parts = [(np.zeros(1, int), rest[None, ...], own_maps[None, here])]
+            stacked = [(np.zeros(1, int), centred[None, ...], maps[None, here])]
         else:
-            series, order = (
-                take(lengthen(rest, columns.size + 1, 1).T, np.arange(columns.size + 1), 0),
-                np.argsort(region[here], kind="stable"),
-            )
-            sizes, order = np.bincount(region[here]), np.append(order, columns.size)
-            parts = [
-                (stack, take(series, order[members], 0).mT, own_maps[np.append(here, 0)[order[members]]])
-                for stack, members in stacks(sizes, np.flatnonzero(sizes), _STACK_MEMBERS)
-            ]
-        for stack, values, stack_maps in parts:
+            stacked = list(_stacked_by_region(centred, maps[here], region[here]))
+        for stack, values, stack_maps in stacked:
             with np.errstate(invalid="ignore", over="ignore"):
                 total[stack, :, :-1] += to_host(values @ like(stack_maps, values))
                 if with_norms:
-                    total[stack, :, -1] += to_host(xp.sum(double(values * values), axis=-1))
+                    total[stack, :, -1] += to_host(namespace(x).sum(double(values * values), axis=-1))
     return _Products(regions, total)
 
 
-def _add(parts: list[_Products]) -> _Products:
-    regions = np.unique(np.concatenate([part.regions for part in parts]))
-    total = np.zeros((regions.size, *parts[0].values.shape[1:]))
-    for part in parts:
-        total[np.searchsorted(regions, part.regions)] += part.values
+def _stacked_by_region(
+    x: Array, maps: np.ndarray, region: np.ndarray
+) -> Iterator[tuple[np.ndarray, Array, np.ndarray]]:
+    """Stacks of regions, each with its (region, time, member) data and (region, member, product) maps."""
+    n = region.size
+    series = take(lengthen(x, n + 1, 1).T, np.arange(n + 1), 0)  # the last is zero, and is the padding
+    order = np.append(np.argsort(region, kind="stable"), n)
+    sizes = np.bincount(region)
+    for stack, members in stacks(sizes, np.flatnonzero(sizes), _STACK_MEMBERS):
+        voxels = order[members]
+        yield stack, take(series, voxels, 0).mT, maps[np.where(members >= 0, voxels, 0)]
+
+
+def _add(terms: list[_Products]) -> _Products:
+    regions = np.unique(np.concatenate([term.regions for term in terms]))
+    total = np.zeros((regions.size, *terms[0].values.shape[1:]))
+    for term in terms:
+        total[np.searchsorted(regions, term.regions)] += term.values
     return _Products(regions, total)
 
 
@@ -255,44 +284,38 @@ def _finish(
     rows: np.ndarray,
 ) -> np.ndarray:
     """One subject's block of components. They are NaN in a region of which it has no voxel."""
-    shared = np.full((rows.size, regions.size, counts.max()), np.nan, np.float32)
+    width = counts.max()
+    shared = np.full((rows.size, regions.size, width), np.nan, np.float32)
     if total is not None:
-        has, values = np.isin(regions, total.regions), total.values[np.isin(total.regions, regions)]
-        own = {name: read()[has] for name, read in arrays.items()}
-        mapped = method.apply(values[..., :-1], values[..., -1], own)
-        mapped = (
-            lengthen(mapped, counts.max(), -1)[..., : counts.max()] + own["offset"][:, None, : counts.max()]
-        )
+        has = np.isin(regions, total.regions)
+        products = total.values[np.isin(total.regions, regions)]
+        of_model = {name: read()[has] for name, read in arrays.items()}
+        mapped = method.apply(products[..., :-1], products[..., -1], of_model)
+        mapped = lengthen(mapped, width, -1)[..., :width] + of_model["offset"][:, None, :width]
         shared[np.ix_(rows, has)] = mapped.swapaxes(0, 1)
-    return shared[None, :, np.arange(counts.max()) < counts[:, None]]
+    return shared[None, :, np.arange(width) < counts[:, None]]
 
 
 def to_voxels(
     state: xr.Dataset, parts: Sequence[xr.Dataset], shared: np.ndarray | da.Array, ids: list[str]
 ) -> da.Array:
     """The lazy (subject, time, voxel) array of what `shared` predicts. Voxels that have no map are NaN."""
-    components, n_times, n_voxels = (
-        share(Components.of(state)),
-        shared.shape[1],
-        max(part.sizes["voxel"] for part in parts),
-    )
-    width, n_regions = block_width(n_times, n_voxels), state["n_components"].size
+    components = Components.of(state)
+    sent = share(components)
+    n_times = shared.shape[1]
+    n_voxels = max(part.sizes["voxel"] for part in parts)
+    width = block_width(n_times, n_voxels)
     edges = [(start, min(start + width, n_voxels)) for start in range(0, n_voxels, width)]
     blocks = np.empty((len(ids), 1, len(edges)), object)
-    for index, (own, source) in enumerate(zip(find_subjects(parts, ids), streams(shared), strict=True)):
-        offset = own.entries(
-            "inverse_offset" if "inverse_offset" in own.part.arrays else "offset",
-            "region",
-            np.arange(n_regions),
-        )
+    for index, (subject, source) in enumerate(zip(find_subjects(parts, ids), streams(shared), strict=True)):
+        offset_name = "inverse_offset" if subject.has("inverse_offset") else "offset"
+        offset = subject.entries(offset_name, "region", np.arange(components.counts.size))
         values = source.blocks()
         for number, ends in enumerate(edges):
-            model = [own.stream(name).covering(*ends) for name in ("patterns", "mean", "has_voxel")]
-            voxel_region = (
-                own.stream("voxel_region").covering(*ends) if "region" in state["n_components"].dims else []
-            )
+            model = [subject.stream(name).covering(*ends) for name in ("patterns", "mean", "has_voxel")]
+            voxel_region = [] if components.ids is None else subject.stream("voxel_region").covering(*ends)
             blocks[index, 0, number] = delayed(_predict)(
-                values, offset, *model, voxel_region, components, n_times, *ends
+                values, offset, *model, voxel_region, sent, n_times, *ends
             )
     chunks = ((1,) * len(ids), (n_times,), tuple(stop - start for start, stop in edges))
     return lazy_array("bold", blocks, chunks, np.float32)
@@ -301,8 +324,8 @@ def to_voxels(
 def _predict(
     shared: list[Block],
     offset: Read,
-    patterns: list[Block],
-    means: list[Block],
+    pattern_blocks: list[Block],
+    mean_blocks: list[Block],
     has_voxel: list[Block],
     voxel_region: list[Block],
     components: Components,
@@ -310,23 +333,28 @@ def _predict(
     start: int,
     stop: int,
 ) -> np.ndarray:
+    """(y - offset) patterns + mean, in one subject's columns from `start` to `stop`."""
     result = np.full((1, n_times, stop - start), np.nan, np.float32)
-    if not (has_voxel and start < has_voxel[-1].stop):
+    columns = _fitted_columns(has_voxel, start, stop)
+    if not columns.size:
         return result
-    columns = np.arange(start, min(stop, has_voxel[-1].stop))
-    if not (columns := columns[gather(has_voxel, columns)]).size:
-        return result
-    region, own_patterns, own_means = (
-        components.region_of(voxel_region, columns),
-        gather(patterns, columns),
-        gather(means, columns),
-    )
-    first, offsets = components.starts[region.min()], offset()
+    region = components.region_of(voxel_region, columns)
+    patterns = gather(pattern_blocks, columns)  # (component, voxel)
+    means = gather(mean_blocks, columns)
+    offsets = offset()
+    first = components.starts[region.min()]
     values = gather(shared, np.arange(first, components.starts[region.max() + 1]))
     for number in np.unique(region):
-        inside, k = region == number, components.counts[number]
-        own = values[:, components.starts[number] - first :][:, :k] - offsets[number, :k]
-        result[0][:, columns[inside] - start] = (
-            own.astype(np.float32) @ own_patterns[:k, inside] + own_means[inside]
-        )
+        inside = region == number
+        k = components.counts[number]
+        y = values[:, components.starts[number] - first :][:, :k] - offsets[number, :k]
+        result[0][:, columns[inside] - start] = y.astype(np.float32) @ patterns[:k, inside] + means[inside]
     return result
+
+
+def _fitted_columns(has_voxel: list[Block], start: int, stop: int) -> np.ndarray:
+    """The columns in this range that have a map. A subject's columns may end before it."""
+    if not has_voxel or start >= has_voxel[-1].stop:
+        return np.empty(0, int)
+    columns = np.arange(start, min(stop, has_voxel[-1].stop))
+    return columns[gather(has_voxel, columns)]

@@ -1,6 +1,7 @@
 """Putting a model's arrays together from the results of tasks, in memory or in a store.
 
-The arrays' sizes are known only once every region has chosen its components, so this comes last.
+The arrays' sizes are known only once every region has chosen its components, so this comes last. An array lies
+along the regions, or along the slots: the study's columns or, for searchlights, their members.
 """
 
 import math
@@ -43,7 +44,7 @@ class _Layout(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Piece:
-    """A stretch of regions or of slots, in the arrays that lie along those: one subject's, or the shared ones."""
+    """A stretch of regions or of slots, in the arrays that lie along those: one subject's, or the common ones."""
 
     shapes: dict[str, Shape]  # of each array, after that axis
     subject: int | None
@@ -70,10 +71,9 @@ class _Targets:
         self.are_stored = any(isinstance(array, StoredArray) for array in arrays.values())
 
     def write(self, piece: _Piece, found: Mapping[str, np.ndarray]) -> None:
+        place = piece.stretch if piece.subject is None else (piece.subject, piece.stretch)
         for name, values in found.items():
-            self.arrays[name][piece.stretch if piece.subject is None else (piece.subject, piece.stretch)] = (
-                values
-            )
+            self.arrays[name][place] = values
 
 
 def assemble(
@@ -86,12 +86,13 @@ def assemble(
     least: Mapping[str, int],
     without: Collection[str],
 ) -> tuple[xr.Dataset, xr.Dataset]:
-    """The model's shared arrays, and the subjects' own, but for those named in `without`.
+    """The model's common arrays, and the subjects' own, but for those named in `without`.
 
     No dimension is shorter than in `least`. With a store, tasks write the large arrays there, and these are lazy.
     """
     layouts = _layouts(results, method, len(subjects.ids), regions, least, {*without, *_NOT_KEPT})
-    work, datasets = list[tuple[_Targets, _Piece]](), [xr.Dataset(), xr.Dataset()]
+    work: list[tuple[_Targets, _Piece]] = []
+    common, by_subject = xr.Dataset(), xr.Dataset()
     for is_own, by_slot in product((False, True), repeat=2):
         alike = {
             name: layout
@@ -104,14 +105,14 @@ def assemble(
         shapes = {name: (layout.shape[1 + is_own :], layout.kind) for name, layout in alike.items()}
         for subject, stretch in product(range(len(subjects.ids)) if is_own else [None], stretches):
             work.append((targets, _Piece(shapes, subject, stretch, by_slot)))
+        dataset = by_subject if is_own else common
         for name, array in targets.arrays.items():
             values = array.lazy() if isinstance(array, StoredArray) else array
-            datasets[is_own][_stored_name(name, regions)] = alike[name].dims, values
+            dataset[_stored_name(name, regions)] = alike[name].dims, values
     _fill(work, _Sources(results, subjects, regions))
-    shared, own = (
-        datasets if regions.dim else (each.isel(region=0, missing_dims="ignore") for each in datasets)
-    )
-    return shared, own
+    if regions.dim:
+        return common, by_subject
+    return common.isel(region=0, missing_dims="ignore"), by_subject.isel(region=0, missing_dims="ignore")
 
 
 def _stored_name(name: str, regions: Regions) -> str:
@@ -127,7 +128,8 @@ def _layouts(
     without: set[str],
 ) -> dict[str, _Layout]:
     region_dim = regions.dim or "region"
-    sizes, found = defaultdict(int, least), {}
+    sizes = defaultdict(int, least)
+    found = {}
     for result in results:
         for name, (shape, kind) in result.shapes.items():
             if name in without:
@@ -154,7 +156,8 @@ def _targets(
     first = next(iter(layouts.values()))
     axis = int(first.dims[0] == "subject")
     cells = max(math.prod(layout.shape[axis + 1 :]) for layout in layouts.values())
-    length, width = first.shape[axis], min(block_width(cells, 2**30), max(_CHUNK_BYTES // (4 * cells), 1))
+    length = first.shape[axis]
+    width = min(block_width(cells, 2**30), max(_CHUNK_BYTES // (4 * cells), 1))
     stretches = [slice(0, length)]
     if by_slot and not regions.overlap:  # whole blocks of the data, which a wide region reads again
         widest = max(subjects.data, key=lambda source: source.n_voxels)
@@ -166,7 +169,8 @@ def _targets(
             {name: np.empty(layout.shape, layout.kind) for name, layout in layouts.items()}
         )
 
-    width, stored = min(width, length), {}  # a task writes whole chunks, and those are even
+    width = min(width, length)  # a task writes whole chunks, and those are even
+    stored = {}
     for name, layout in layouts.items():
         chunks = (*[1] * axis, width, *layout.shape[axis + 1 :])
         stored[name] = new_store.array(
@@ -180,7 +184,7 @@ class _Sources:
 
     def __init__(self, results: list[Result], subjects: Subjects, regions: Regions) -> None:
         self._subjects, self._regions = subjects, regions
-        self._shared: dict[object, Delayed] = {}
+        self._sent: dict[object, Delayed] = {}
         self._by_subject: dict[int | None, list[Result]] = defaultdict(list)
         for result in results:
             for subject in result.subjects or [None]:  # type: ignore[list-item]
@@ -194,23 +198,22 @@ class _Sources:
 
     def wide(self, piece: _Piece) -> list[Result]:
         """The results whose weights make part of the piece, in the second pass."""
-        found = []
-        for result in self._by_subject[piece.subject] if piece.by_slot else ():
-            first, last = (
-                self._regions.voxels(result.regions[0])[[0, -1]] if "weights" in result.shapes else (-1, -1)
-            )
-            if first < piece.stretch.stop and piece.stretch.start <= last:
-                found.append(result)
-        return found
+        if not piece.by_slot:
+            return []
+        results = []
+        for result in self._by_subject[piece.subject]:
+            if "weights" in result.shapes:
+                first, last = self._regions.voxels(result.regions[0])[[0, -1]]
+                if first < piece.stretch.stop and piece.stretch.start <= last:
+                    results.append(result)
+        return results
 
     def for_task(self, piece: _Piece) -> tuple[object, ...]:
         """The arguments of `_gather`."""
         wide = [(self._share(result, result), self._columns(result, piece)) for result in self.wide(piece)]
-        reader = (
-            self._subjects.reader(piece.subject, piece.stretch)
-            if wide and piece.subject is not None
-            else None
-        )
+        reader = None
+        if wide and piece.subject is not None:
+            reader = self._subjects.reader(piece.subject, piece.stretch)
         return piece, [self._share(result, result) for result in self.small(piece)], wide, reader
 
     def _columns(self, result: Result, piece: _Piece) -> Delayed | None:
@@ -220,9 +223,9 @@ class _Sources:
         return self._share((int(result.regions[0]), piece.stretch.start), columns[piece.inside(columns)])
 
     def _share(self, key: object, value: object) -> Delayed:
-        if key not in self._shared:
-            self._shared[key] = share(value)
-        return self._shared[key]
+        if key not in self._sent:
+            self._sent[key] = share(value)
+        return self._sent[key]
 
 
 def _fill(work: list[tuple[_Targets, _Piece]], sources: _Sources) -> None:
@@ -251,7 +254,7 @@ def _in_turns(work: list[tuple[_Targets, _Piece]]) -> Iterator[list[tuple[_Targe
         yield [work[index] for index in np.flatnonzero(turn == number)]
 
 
-Wide = list[tuple[Result, np.ndarray | None]]
+Wide = list[tuple[Result, np.ndarray | None]]  # as `second_pass` takes it
 
 
 def write_maps(
@@ -274,11 +277,10 @@ def _gather(
             arrays[name][(places - piece.stretch.start, *map(slice, found[name].shape[1:]))] = found[name]
 
     for result in small:
-        inside, found = piece.inside(piece.places(result)), result.load(arrays, piece.subject)
-        put(
-            piece.places(result)[inside],
-            found if inside.all() else {name: x[inside] for name, x in found.items()},
-        )
+        places = piece.places(result)
+        inside = piece.inside(places)
+        found = result.load(arrays, piece.subject)
+        put(places[inside], found if inside.all() else {name: x[inside] for name, x in found.items()})
     if reader and piece.subject is not None:
         for columns, found in second_pass(reader, piece.subject, wide):
             put(columns, found)

@@ -27,9 +27,11 @@ from dask.sizeof import sizeof
 from distributed import Future, futures_of
 
 from dhyper.core.arrays import Array, to_host
-from dhyper.core.tasks import active_client, built, persist
+from dhyper.core.tasks import active_client, built, itself, persist
 from dhyper.core.workers import DURABLE_BYTES, send
 from dhyper.store.study import block_width
+
+Read = Callable[[], np.ndarray]  # as what `read_entries` arrives in a task
 
 _SMALL_BYTES = 2**17
 _DURABLE_TOTAL_BYTES = 512 * 2**20  # of one array, such as a model's maps, that the scheduler may keep
@@ -152,7 +154,7 @@ def _loaded(block: Block) -> Block:
     return _hold(block.load(), block.start, block.stop)
 
 
-def read_entries(source: Stream, index: np.ndarray) -> Callable[[], np.ndarray] | Delayed:
+def read_entries(source: Stream, index: np.ndarray) -> Read | Delayed:
     """A task argument that arrives as a function, which reads these entries of an array that `along_first` cut."""
     return built(partial, _entries, source.holding(index), index)
 
@@ -215,11 +217,7 @@ def _memory_stream(values: Array, *, durable: bool = False) -> Stream:
 
 
 def _hold(values: Array, start: int, stop: int, squeeze: bool = False) -> Block:
-    return Block(partial(_first if squeeze else _itself, values), start, stop)
-
-
-def _itself(values: Array) -> Array:
-    return values
+    return Block(partial(_first if squeeze else itself, values), start, stop)
 
 
 def _first(values: Array) -> Array:

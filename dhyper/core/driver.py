@@ -23,7 +23,7 @@ from dask.tokenize import tokenize
 from dhyper.core import fitting
 from dhyper.core import small_regions as small
 from dhyper.core.assembly import assemble
-from dhyper.core.blocks import Stream, along_first, fetch, read_entries
+from dhyper.core.blocks import Read, Stream, along_first, fetch, read_entries
 from dhyper.core.method import Method, Needs
 from dhyper.core.regions import Regions
 from dhyper.core.results import Result
@@ -71,10 +71,10 @@ class Driver:
         self._method, self._needs, self._subjects = method, needs, subjects
         self._regions, self._schedule = regions, schedule
         self._frozen, self._new_store, self._key = frozen or {}, new_store, key
-        places = [int(span[0].numbers[0]) for span in schedule.spans] + [
-            wide.number for wide in schedule.wide
-        ]
-        self._with_trends = set(places[:: -(-len(places) // _TREND_PLACES) or 1]) if method.timed else set()
+        places = [int(span[0].numbers[0]) for span in schedule.spans]
+        places += [wide.number for wide in schedule.wide]
+        step = -(-len(places) // _TREND_PLACES) or 1
+        self._with_trends = set(places[::step]) if method.timed else set()
 
     def run(self, without: Collection[str] = ()) -> Fit:
         """The arrays named in `without` are neither put together nor stored."""
@@ -101,31 +101,33 @@ class Driver:
         return Fit(common, by_subject, self._warnings(results, by_subject), self._trends(results))
 
     def _small_regions(self) -> list[Result]:
-        groups, results, tasks = self._schedule.groups, list[Result](), []
+        groups = self._schedule.groups
         jobs = [share(self._job(group)) for group in groups] if self._schedule.spans else []
+        results: list[Result] = []
+        tasks: list[Delayed] = []
         for batches in self._schedule.spans:
             span = []
             for batch in batches:
                 files = self._files(batch.numbers, len(groups))
-                results += (earlier := _finished(files))
+                earlier = _finished(files)
+                results += earlier
                 if not earlier:
                     span.append(small.BatchWork(batch, int(batch.numbers[0]) in self._with_trends, files))
-            tasks += self._span_tasks(jobs, span) if span else []
-        return results + [result for found in compute(tasks, "Fitting regions") for result in found]
+            if span:
+                tasks += self._span_tasks(jobs, span)
+        for of_task in compute(tasks, "Fitting regions"):
+            results += of_task
+        return results
 
     def _span_tasks(self, jobs: list[Delayed], span: list[small.BatchWork]) -> list[Delayed]:
         """The tasks that give all results of some batches."""
-        work, voxels = share(span), np.concatenate([each.batch.voxels for each in span])
-        readers = [[self._reader(index, voxels) for index in group] for group in self._schedule.groups]
-        groups = [(job, work, own) for job, own in zip(jobs, readers, strict=True)]
+        work = share(span)
+        voxels = np.concatenate([each.batch.voxels for each in span])
+        groups = []  # the first three arguments of each group's tasks
+        for job, group in zip(jobs, self._schedule.groups, strict=True):
+            groups.append((job, work, [self._reader(index, voxels) for index in group]))
         if self._frozen:
-            frozen = [
-                {
-                    name: read_entries(source, each.batch.numbers)
-                    for name, source in self._frozen_streams.items()
-                }
-                for each in span
-            ]
+            frozen = [self._frozen_of(each.batch.numbers) for each in span]
             return [delayed(small.calibrate_group)(*group, frozen) for group in groups]
         if len(groups) == 1:
             return [delayed(small.fit_span)(*groups[0])]
@@ -165,41 +167,47 @@ class Driver:
 
     def _reader(self, index: int, voxels: np.ndarray) -> small.SubjectReader:
         """Dask fills in its fields inside the task that takes it."""
-        columns, shared = self._columns[index] if self._regions.overlap else (None, None)
+        columns, sent = self._columns[index] if self._regions.overlap else (None, None)
         blocks = self._subjects.reader(index, voxels if columns is None else columns[voxels])
-        return small.SubjectReader(blocks, shared)  # type: ignore[arg-type]
+        return small.SubjectReader(blocks, sent)  # type: ignore[arg-type]
 
     @cached_property
     def _columns(self) -> list[tuple[np.ndarray, Delayed]]:
         """Each subject's column of every voxel of the searchlights. Equal ones are sent once."""
-        known, found = {}, []
+        known = {}
+        by_subject = []
         for columns in self._regions.columns(self._subjects.coords):
-            if (key := tokenize(columns)) not in known:
+            key = tokenize(columns)
+            if key not in known:
                 known[key] = columns, share(columns)
-            found.append(known[key])
-        return found
+            by_subject.append(known[key])
+        return by_subject
 
     @cached_property
     def _frozen_streams(self) -> dict[str, Stream]:
         return {name: along_first(variable.data) for name, variable in self._frozen.items()}
 
+    def _frozen_of(self, numbers: np.ndarray) -> dict[str, Read | Delayed]:
+        """The model's choice and template in some regions, for a task."""
+        return {name: read_entries(source, numbers) for name, source in self._frozen_streams.items()}
+
     def _files(self, numbers: np.ndarray, n_own: int) -> list[Location | None]:
-        """The checkpoints of some regions: so many of subjects' own arrays, and last one of the shared arrays."""
+        """The checkpoints of some regions: so many of subjects' own arrays, and last one of the common arrays."""
         if self._new_store is None:
             return [None] * (n_own + 1)
         token = tokenize(self._key, numbers, n_own, int(numbers[0]) in self._with_trends)
         return [self._new_store.scratch / f"regions-{token}-{number}.npz" for number in range(n_own + 1)]
 
     def _warnings(self, results: list[Result], by_subject: xr.Dataset) -> dict[int, list[str]]:
-        found = [each for result in results for each in result.warnings]
-        found += self._method.warnings_of_maps(self._subjects.ids, by_subject)
+        warnings = [each for result in results for each in result.warnings]
+        warnings += self._method.warnings_of_maps(self._subjects.ids, by_subject)
         if self._frozen:  # the new subjects' atlas may lack some of the model's regions
             everyone = np.arange(len(self._subjects.ids))
             text = fitting.absent_warning(self._job(everyone.tolist()), everyone)
             lacking = (self._regions.sizes == 0) & (self._frozen["n_components"].values > 0)
-            found += [(number, text) for number in np.flatnonzero(lacking).tolist()]
+            warnings += [(number, text) for number in np.flatnonzero(lacking).tolist()]
         by_region = defaultdict(list)
-        for number, text in dict.fromkeys(found):
+        for number, text in dict.fromkeys(warnings):
             by_region[int(self._regions.ids[number])].append(text)
         return dict(sorted(by_region.items()))
 

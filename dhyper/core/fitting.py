@@ -116,7 +116,7 @@ def with_absent_rows(job: Job, template: np.ndarray, counts: np.ndarray) -> np.n
     return np.where(counts[..., None] > 0, template, np.nan) if job.method.timed else template
 
 
-def own_arrays(weights: Weights, n_subjects: int) -> Arrays:
+def subject_arrays(weights: Weights, n_subjects: int) -> Arrays:
     """What the model keeps of the weights for each subject and region."""
     found = {name: to_host(values) for name, values in {"offset": weights.offset, **weights.extras}.items()}
     return {name: np.broadcast_to(values, (n_subjects, *values.shape[1:])) for name, values in found.items()}

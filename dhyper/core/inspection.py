@@ -75,7 +75,8 @@ def _measure(summary: Summary, most: int, run: np.ndarray, timed: bool) -> tuple
     The first is that most of the variance lies between runs, or between sudden steps where runs are not known.
     The second is that far more lies between the known runs than chance puts there.
     """
-    stepped, known = _runs(summary, run, np.array(timed)), _runs(summary, run, np.array(False))
+    stepped = _runs(summary, run, np.array(timed))
+    known = _runs(summary, run, np.array(False))
     chance = (known.any(axis=-2).sum(axis=-1) - 1) / summary.rows.sum(axis=1)[:, None]
     between = _share(summary, known)
     dwarfing = (_share(summary, stepped) if timed else between) > 0.5
@@ -97,32 +98,44 @@ def _runs(summary: Summary, run: np.ndarray, stepped: np.ndarray) -> np.ndarray:
 
     In the regions that `stepped` marks, a sudden step from one row to the next also starts a run.
     """
-    rows, later = summary.rows[:, None], following_rows(summary.rows)[:, None]
-    ends = rows & (run[later] != run)
-    if stepped.any():
-        norms, products = summary.neighbours
-        steps = norms + np.take_along_axis(norms, later, -1) - 2 * products
-        inner = rows & (later > np.arange(run.size))
-        ranked, middle = np.sort(np.where(inner, steps, np.inf)), inner.sum(axis=-1, keepdims=True) // 2
-        ends = ends | (inner & (steps > 5 * np.take_along_axis(ranked, middle, -1)) & stepped[..., None])
-    stretch = np.cumsum(ends, axis=-1) - ends
-    n_stretches, flat = stretch.max() + 1, stretch.reshape(-1, run.size)
-    cells = (flat + n_stretches * np.arange(len(flat))[:, None])[
-        np.broadcast_to(rows, ends.shape).reshape(flat.shape)
-    ]
-    sizes = np.bincount(cells, minlength=n_stretches * len(flat)).reshape(*ends.shape[:2], -1)
-    long = sizes >= _SHORTEST_RUN
+    ends = _run_ends(summary, run, stepped)
+    rows = summary.rows[:, None]
+    stretch = np.cumsum(ends, axis=-1) - ends  # each row's run, short ones included
+    long = _run_lengths(stretch, rows) >= _SHORTEST_RUN
     number = np.take_along_axis(np.where(long, np.cumsum(long, axis=-1) - 1, -1), stretch, -1)
-    members = (number[..., None] == np.arange(max(long.sum(axis=-1).max(), 1))) & rows[..., None]
+    n_runs = max(long.sum(axis=-1).max(), 1)
+    members = (number[..., None] == np.arange(n_runs)) & rows[..., None]
     return members / np.sqrt(np.maximum(members.sum(axis=-2, keepdims=True), 1))
+
+
+def _run_ends(summary: Summary, run: np.ndarray, stepped: np.ndarray) -> np.ndarray:
+    """A (subject, region, time) mask of the rows after which another run starts."""
+    rows = summary.rows[:, None]
+    later = following_rows(summary.rows)[:, None]
+    ends = rows & (run[later] != run)
+    if not stepped.any():
+        return ends
+    norms, products = summary.neighbours
+    steps = norms + np.take_along_axis(norms, later, -1) - 2 * products  # squared distances to the next row
+    has_next = rows & (later > np.arange(run.size))
+    ranked = np.sort(np.where(has_next, steps, np.inf))
+    median = np.take_along_axis(ranked, has_next.sum(axis=-1, keepdims=True) // 2, -1)
+    return ends | (has_next & (steps > 5 * median) & stepped[..., None])
+
+
+def _run_lengths(number: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """How many present rows each run has, as (subject, region, run), from each row's run `number`."""
+    n_runs = number.max() + 1
+    n_subjects, n_regions, _ = number.shape
+    first = n_runs * np.arange(n_subjects * n_regions).reshape(n_subjects, n_regions, 1)
+    bins = (first + number)[np.broadcast_to(rows, number.shape)]
+    return np.bincount(bins, minlength=n_runs * first.size).reshape(n_subjects, n_regions, n_runs)
 
 
 def _without_baselines(summary: Summary, run: np.ndarray, stepped: np.ndarray, where: np.ndarray) -> Spectrum:
     """The summary less each run's mean, in the regions marked. Its energy stays, so that a ridge gives the same eps."""
-    spectrum, members = (
-        summary.spectrum(),
-        summary.beside(_runs(summary, run, stepped) * where[:, None, None]),
-    )
+    spectrum = summary.spectrum()
+    members = summary.beside(_runs(summary, run, stepped) * where[:, None, None])
     factor = spectrum.factor()
     values, basis = left_singular(factor - members @ (members.mT @ factor))
     noise = GRAM_NOISE if isinstance(summary, Gram) else FACTOR_NOISE

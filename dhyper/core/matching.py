@@ -8,7 +8,7 @@ import xarray as xr
 from dask import delayed
 from dask.delayed import Delayed
 
-from dhyper.core.blocks import Block, Stream, join, read_entries, streams
+from dhyper.core.blocks import Block, Read, Stream, join, read_entries, streams
 from dhyper.core.subjects import Subjects
 from dhyper.core.tasks import compute
 from dhyper.errors import InputError, listing
@@ -16,6 +16,8 @@ from dhyper.store import geometry
 
 
 class _Part(NamedTuple):
+    """One of `Model.parts`: the arrays of subjects who were fitted, or added, together."""
+
     arrays: xr.Dataset
     streams: dict[tuple[str, str], list[Stream]]  # made when first needed
 
@@ -26,6 +28,9 @@ class FittedSubject(NamedTuple):
     part: _Part
     position: int
 
+    def has(self, name: str) -> bool:
+        return name in self.part.arrays
+
     def stream(self, name: str, dim: str = "voxel") -> Stream:
         """The subject's entry in one of the model's arrays, cut along a dimension."""
         if (name, dim) not in self.part.streams:
@@ -35,7 +40,7 @@ class FittedSubject(NamedTuple):
             self.part.streams[name, dim] = streams(variable.transpose(..., dim, missing_dims="ignore").data)
         return self.part.streams[name, dim][self.position]
 
-    def entries(self, name: str, dim: str, index: np.ndarray) -> Any:
+    def entries(self, name: str, dim: str, index: np.ndarray) -> Read | Delayed:
         """A task argument that arrives as a function, which reads these places along a dimension, as the first axis."""
         return read_entries(self.stream(name, dim), index)
 
@@ -64,7 +69,9 @@ def find_subjects(parts: Sequence[xr.Dataset], subjects: Sequence[str]) -> list[
 def check_voxels(subjects: Subjects, fitted: list[FittedSubject], min_coverage: float) -> np.ndarray:
     """Each subject's share of the voxels that were fitted, if that is enough."""
     check_grids(subjects, fitted)
-    shares = [delayed(_coverage)(*voxel_blocks(subjects, index, own)) for index, own in enumerate(fitted)]
+    shares = [
+        delayed(_coverage)(*voxel_blocks(subjects, index, in_model)) for index, in_model in enumerate(fitted)
+    ]
     return checked_coverage(subjects, np.array(compute(shares, "Matching voxels")), min_coverage)
 
 
@@ -79,28 +86,28 @@ def checked_coverage(subjects: Subjects, coverage: np.ndarray, min_coverage: flo
 
 
 def check_grids(subjects: Subjects, fitted: list[FittedSubject]) -> None:
-    for subject, grid, own in zip(subjects.ids, subjects.coords["geometry"].values, fitted, strict=True):
-        if not geometry.same_grid(grid, own.value("geometry")):
-            transposed = own.value("geometry") == geometry.columns(subjects.has_time.shape[1])
+    for subject, grid, in_model in zip(subjects.ids, subjects.coords["geometry"].values, fitted, strict=True):
+        if not geometry.same_grid(grid, in_model.value("geometry")):
+            transposed = in_model.value("geometry") == geometry.columns(subjects.has_time.shape[1])
             raise InputError(
-                f"Subject {subject!r} was fitted on {geometry.describe(own.value('geometry'))}, and these data "
+                f"Subject {subject!r} was fitted on {geometry.describe(in_model.value('geometry'))}, and these data "
                 f"are on {geometry.describe(grid)}. "
                 + ("Transpose (voxel, time) arrays." if transposed else "Use data from the same grid.")
             )
 
 
-def model_columns(subjects: Subjects, index: int, own: FittedSubject) -> Delayed:
+def model_columns(subjects: Subjects, index: int, in_model: FittedSubject) -> Delayed:
     """A task that gives where in the model each of the subject's columns is, or -1."""
-    return delayed(_positions)(*voxel_blocks(subjects, index, own))
+    return delayed(_positions)(*voxel_blocks(subjects, index, in_model))
 
 
-def voxel_blocks(subjects: Subjects, index: int, own: FittedSubject) -> tuple[str, list[list[Block]]]:
+def voxel_blocks(subjects: Subjects, index: int, in_model: FittedSubject) -> tuple[str, list[list[Block]]]:
     """The arguments of `match_voxels`, for a task."""
     vectors = [
         subjects.voxel_id[index],
         subjects.has_voxel[index],
-        own.stream("voxel_id"),
-        own.stream("has_voxel"),
+        in_model.stream("voxel_id"),
+        in_model.stream("has_voxel"),
     ]
     return subjects.ids[index], [vector.blocks() for vector in vectors]
 
@@ -112,12 +119,12 @@ def match_voxels(subject: str, blocks: list[list[Block]]) -> tuple[np.ndarray, f
     if np.array_equal(ids, fitted_ids):
         here = there = np.flatnonzero(present & fitted)
     else:
-        own, theirs = ids[present], fitted_ids[fitted]
-        if np.unique(own).size < own.size or np.unique(theirs).size < theirs.size:
+        ours, theirs = ids[present], fitted_ids[fitted]
+        if np.unique(ours).size < ours.size or np.unique(theirs).size < theirs.size:
             raise InputError(
                 f"A voxel of subject {subject!r} stands twice, so voxels cannot be matched by id."
             )
-        _, here, there = np.intersect1d(own, theirs, assume_unique=True, return_indices=True)
+        _, here, there = np.intersect1d(ours, theirs, assume_unique=True, return_indices=True)
         here, there = np.flatnonzero(present)[here], np.flatnonzero(fitted)[there]
     positions[here] = there
     return positions, here.size / fitted.sum()

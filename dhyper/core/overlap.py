@@ -1,6 +1,6 @@
 """Applying the maps of searchlights, lazily. Each takes its voxels to components and on to voxels, and those add up."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 import dask.array as da
@@ -11,7 +11,7 @@ from dask.delayed import Delayed
 from scipy.sparse import csr_array
 
 from dhyper.core.arrays import like, to_host
-from dhyper.core.blocks import along_first, fetch, read_entries
+from dhyper.core.blocks import Read, along_first, fetch, read_entries
 from dhyper.core.matching import FittedSubject
 from dhyper.core.regions import Batch, Regions, stacks
 from dhyper.core.series import read_series
@@ -21,7 +21,6 @@ from dhyper.store.study import block_width
 
 _STACK_CELLS = 2**20
 _BATCH_ENTRIES = 2**22  # of one subject's maps
-Read = Callable[[], np.ndarray]
 
 
 class SearchlightMaps:
@@ -32,7 +31,7 @@ class SearchlightMaps:
         fitted = np.flatnonzero(state["n_components"].values)
         most_members = _BATCH_ENTRIES / state["to_voxels"].shape[1]
         self._batches = regions.batches(fitted, 2 * block_width(n_times, 2**30), most_members)
-        self._shared = [share(batch) for batch in self._batches]
+        self._sent = [share(batch) for batch in self._batches]
         source = along_first(state["to_voxels"].data)
         self._to_voxels = [read_entries(source, batch.slots) for batch in self._batches]
         self._gains = state["gain"].values
@@ -50,10 +49,11 @@ class SearchlightMaps:
         by_subject, sources = [], self._regions.columns(subjects.coords)
         gains = [share(self._gains[batch.numbers]) for batch in self._batches]
         for index, (own, columns, outputs) in enumerate(zip(fitted, sources, into, strict=True)):
-            offset = "inverse_offset" if inverse and "inverse_offset" in own.part.arrays else "offset"
-            shared, parts = share(columns), []
+            offset = "inverse_offset" if inverse and own.has("inverse_offset") else "offset"
+            sent_columns = share(columns)
+            terms = []
             for batch, task_batch, to_voxels, gain in zip(
-                self._batches, self._shared, self._to_voxels, gains, strict=True
+                self._batches, self._sent, self._to_voxels, gains, strict=True
             ):
                 arrays = {
                     "maps": own.entries("patterns" if inverse else "maps", "member", batch.slots),
@@ -62,19 +62,19 @@ class SearchlightMaps:
                     "to_voxels": to_voxels,
                 }
                 reader = subjects.reader(index, columns[batch.voxels])
-                parts.append(delayed(_map_batch)(task_batch, reader, shared, arrays, gain, inverse))
-            by_subject.append(self._added(parts, outputs, n_columns, subjects.has_time[index]))
+                terms.append(delayed(_map_batch)(task_batch, reader, sent_columns, arrays, gain, inverse))
+            by_subject.append(self._added(terms, outputs, n_columns, subjects.has_time[index]))
         return self._array("bold" if inverse else "shared", by_subject, n_columns)
 
     def template(self) -> da.Array:
         """The lazy (time, voxel) mean of the searchlights' templates, each in its own voxels."""
         source, n = along_first(self._state["template"].data), self._regions.membership.shape[1]
-        parts = [
+        terms = [
             delayed(_template_batch)(task_batch, read_entries(source, batch.numbers), to_voxels)
-            for batch, task_batch, to_voxels in zip(self._batches, self._shared, self._to_voxels, strict=True)
+            for batch, task_batch, to_voxels in zip(self._batches, self._sent, self._to_voxels, strict=True)
         ]
         covered = np.bincount(self._regions.membership.indices, self._regions.membership.data, n) > 0
-        added = self._added(parts, np.where(covered, np.arange(n), -1), n, np.ones(self._n_times, bool))
+        added = self._added(terms, np.where(covered, np.arange(n), -1), n, np.ones(self._n_times, bool))
         return self._array("template", [added], n)[0]
 
     def sparse(self, own: FittedSubject, n_cells: int) -> csr_array:
@@ -104,19 +104,17 @@ class SearchlightMaps:
         return [*range(0, n_columns, block_width(self._n_times, n_columns)), n_columns]
 
     def _added(
-        self, parts: list[Delayed], columns: np.ndarray, n_columns: int, rows: np.ndarray
+        self, terms: list[Delayed], columns: np.ndarray, n_columns: int, rows: np.ndarray
     ) -> list[Delayed]:
         """One subject's blocks, each from the batches that reach into it."""
-        edges, shared = self._edges(n_columns), share(columns)
+        edges = self._edges(n_columns)
+        sent_columns = share(columns)
         reached = [np.searchsorted(edges, columns[batch.voxels], "right") - 1 for batch in self._batches]
         blocks = []
         for number, ends in enumerate(pairwise(edges)):
             needed = [n for n, own in enumerate(reached) if rows.any() and (own == number).any()]
-            blocks.append(
-                delayed(_add_up)(
-                    [self._shared[n] for n in needed], [parts[n] for n in needed], shared, rows, *ends
-                )
-            )
+            batches = [self._sent[n] for n in needed]
+            blocks.append(delayed(_add_up)(batches, [terms[n] for n in needed], sent_columns, rows, *ends))
         return blocks
 
     def _array(self, name: str, by_subject: list[list[Delayed]], n_columns: int) -> da.Array:
@@ -150,7 +148,8 @@ def _map_batch(
     maps, mean, offset, to_voxels = (arrays[name]() for name in ("maps", "mean", "offset", "to_voxels"))
     width = min(maps.shape[1], to_voxels.shape[1])
     first, second = (to_voxels, maps) if inverse else (_scaled(maps, batch, gains), to_voxels)
-    first, second, offset = first[:, :width], second[:, :width] * batch.weights[:, None], offset[:, :width]
+    first, offset = first[:, :width], offset[:, :width]
+    second = second[:, :width] * batch.weights[:, None]
     # The series are centred on their own means, which keeps a large baseline out of the float32 products.
     shift = (series.mean[batch.members] - (0 if inverse else mean)) * series.present[batch.members]
     total = np.zeros((batch.voxels.size, reader.rows.size), np.float32)
@@ -185,7 +184,7 @@ def _add_members(total: np.ndarray, batch: Batch, members: np.ndarray, series: n
 
 def _add_up(
     batches: Sequence[Batch],
-    parts: list[np.ndarray],
+    terms: list[np.ndarray],
     columns: np.ndarray,
     rows: np.ndarray,
     start: int,
@@ -193,8 +192,8 @@ def _add_up(
 ) -> np.ndarray:
     total = np.full((stop - start, rows.size), np.nan, np.float32)
     total[columns[(columns >= start) & (columns < stop)] - start] = 0
-    for batch, part in zip(batches, parts, strict=True):
+    for batch, term in zip(batches, terms, strict=True):
         own = columns[batch.voxels]
         inside = (own >= start) & (own < stop)
-        total[own[inside] - start] += part[inside]
+        total[own[inside] - start] += term[inside]
     return np.where(rows[:, None], total.T, np.float32("nan"))[None]

@@ -1,6 +1,6 @@
 """Which voxels are aligned together. The whole brain is one region, an atlas has several, and searchlights overlap."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -72,7 +72,8 @@ class Regions:
             if np.unique(ids[own]).size < own.size:
                 raise InputError(f"Subject {str(subject)!r} has some voxel twice. Select each voxel once.")
             at = np.minimum(np.searchsorted(self.voxel_id, ids[own]), self.voxel_id.size - 1)
-            found, columns = self.voxel_id[at] == ids[own], np.full(self.voxel_id.size, -1, np.int32)
+            found = self.voxel_id[at] == ids[own]
+            columns = np.full(self.voxel_id.size, -1, np.int32)
             columns[at[found]] = own[found]
             yield columns
 
@@ -99,12 +100,14 @@ class Regions:
         """These regions in runs that keep within both limits. Regions that are tuned together are never parted."""
         leaders = numbers if self.tuned_as is None else self.tuned_as[numbers]
         runs: list[list[np.ndarray]] = []
-        taken, n_voxels, n_members = np.full(self.membership.shape[1], -1), 0, 0
+        taken = np.full(self.membership.shape[1], -1)  # the last run that has each voxel, from 1
+        n_voxels = n_members = 0
         for together in np.split(numbers, np.flatnonzero(np.diff(leaders)) + 1):
             members = np.concatenate([self.voxels(number) for number in together])
             voxels = np.unique(members)
             n_voxels += int(np.count_nonzero(taken[voxels] != len(runs)))
-            if not runs or n_voxels > most_voxels or (n_members := n_members + members.size) > most_members:
+            n_members += members.size
+            if not runs or n_voxels > most_voxels or n_members > most_members:
                 runs.append([])
                 n_voxels, n_members = voxels.size, members.size
             runs[-1].append(together)
@@ -139,7 +142,8 @@ def stacks(
 
     Each comes as its regions, and a (region, member) table of their members' positions, padded with -1.
     """
-    starts, left = np.cumsum(sizes) - sizes, chosen[np.argsort(sizes[chosen], kind="stable")]
+    starts = np.cumsum(sizes) - sizes
+    left = chosen[np.argsort(sizes[chosen], kind="stable")]
     while left.size:
         own = sizes[left]
         fits = (own <= _LIKE_SIZE * own[0] + 2) & (own * np.arange(1, own.size + 1) <= most_members)
@@ -167,22 +171,23 @@ def atlas_of(subjects: Subjects, method: str) -> np.ndarray:
     of_voxel = subjects.coords["voxel_region"]
     if of_voxel.ndim != 1 or of_voxel.dtype.kind not in "iu":
         raise InputError("voxel_region must be one whole number for each voxel, the same for all subjects.")
-    if not (found := fetch(of_voxel.data)).any():
+    regions = fetch(of_voxel.data)
+    if not regions.any():
         raise InputError(
             f"{method} needs regions, and these data have none. Make a study with atlas= (--atlas), or with "
             "from_arrays(..., region=...)."
         )
-    return found
+    return regions
 
 
-def batch_regions(widths: Mapping[int, int], most: float, alone: Iterable[int] = ()) -> list[list[int]]:
-    """Runs of regions of at `most` so many columns in all. A wider one, or one named in `alone`, is its own."""
+def batch_regions(widths: Mapping[int, int], most: float) -> list[list[int]]:
+    """Runs of regions of at `most` so many columns in all. A wider one is its own."""
     runs: list[list[int]] = []
-    room, alone = 0.0, set(alone)
+    room = 0.0
     for region, width in widths.items():
-        if width > room or region in alone:
+        if width > room:
             runs.append([])
-            room = 0 if region in alone else most
+            room = most
         runs[-1].append(region)
         room -= width
     return runs

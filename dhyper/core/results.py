@@ -14,11 +14,11 @@ Shape = tuple[tuple[int, ...], str]  # of an array after its first axis, and its
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """Arrays over some regions or their slots: each of some subjects' own or, without subjects, the shared ones."""
+    """Arrays over some regions or their members: some subjects' own or, without subjects, the common ones."""
 
     regions: np.ndarray  # positions among all regions
-    slots: np.ndarray  # none for a wide region
-    subjects: list[int]
+    slots: np.ndarray  # the members' places along the model's voxel axis; none for a wide region
+    subjects: list[int]  # positions among all subjects
     shapes: dict[str, Shape]
     warnings: list[tuple[int, str]]
     arrays: Mapping[str, np.ndarray] | Location

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,8 @@ from dhyper.core.subjects import BlockReader
 class Series:
     """One subject's voxels of a batch. All but `values` are host arrays over the batch's voxels."""
 
-    values: (
-        Array | None
-    )  # (series, time), float32 and centred. Absent rows are zero, and so is the last series
+    # (series, time), float32 and centred. Absent rows are zero, and so is the last series.
+    values: Array | None
     place: np.ndarray  # each voxel's series; the last for one that is absent or constant
     present: np.ndarray
     varies: np.ndarray
@@ -27,9 +27,13 @@ class Series:
         return take(self.values, np.append(self.place, self.values.shape[0] - 1)[voxels], 0).mT  # type: ignore[union-attr]
 
 
-_Piece = tuple[
-    np.ndarray, Array, np.ndarray, np.ndarray
-]  # columns, their series, their means, whether they vary
+class _Piece(NamedTuple):
+    """What one block holds of some wanted columns."""
+
+    columns: np.ndarray
+    series: Array  # (column that varies, present row)
+    means: np.ndarray
+    varies: np.ndarray
 
 
 def read_series(reader: BlockReader, wanted: list[np.ndarray]) -> Iterator[Series]:
@@ -37,10 +41,8 @@ def read_series(reader: BlockReader, wanted: list[np.ndarray]) -> Iterator[Serie
 
     What a block holds of later arrays is kept for them, so those should follow the order of the columns.
     """
-    blocks, waiting = (
-        deque(reader.blocks),
-        deque[tuple[np.ndarray, list[_Piece]]]((own, []) for own in wanted),
-    )
+    blocks = deque(reader.blocks)
+    waiting: deque[tuple[np.ndarray, list[_Piece]]] = deque((columns, []) for columns in wanted)
     while waiting:
         while blocks and blocks[0].start <= waiting[0][0].max():
             _distribute(replace(reader, blocks=[blocks.popleft()]), waiting)
@@ -51,21 +53,25 @@ def _distribute(reader: BlockReader, waiting: deque[tuple[np.ndarray, list[_Piec
     every = np.concatenate([columns for columns, _ in waiting])
     for found, x, means in reader.only(every[every >= 0]).cells():
         for columns, pieces in waiting:
-            if (inside := np.isin(found, columns)).any():
+            inside = np.isin(found, columns)
+            if inside.any():
                 own, own_means = keep(x, inside, 1), keep(means, inside, 0)
                 varies = to_host(namespace(x).any(own != own[:1, :], axis=0))
                 series = take(single(own - own_means).T, np.flatnonzero(varies), 0)
-                pieces.append((found[inside], series, to_host(own_means), varies))
+                pieces.append(_Piece(found[inside], series, to_host(own_means), varies))
 
 
 def _joined(columns: np.ndarray, pieces: list[_Piece], rows: np.ndarray) -> Series:
     if not pieces:
         nothing = np.zeros(columns.size, bool)
         return Series(None, np.zeros(columns.size, int), nothing, nothing, np.zeros(columns.size))
-    found, means, varies = (np.concatenate([piece[n] for piece in pieces]) for n in (0, 2, 3))
-    xp, first = namespace(pieces[0][1]), pieces[0][1]
+    found = np.concatenate([piece.columns for piece in pieces])
+    means = np.concatenate([piece.means for piece in pieces])
+    varies = np.concatenate([piece.varies for piece in pieces])
+    first = pieces[0].series
+    xp = namespace(first)
     blank = xp.zeros((1, first.shape[1]), dtype=first.dtype, device=first.device)
-    values = spread(xp.concat([*(piece[1] for piece in pieces), blank]), rows, 1)
+    values = spread(xp.concat([*(piece.series for piece in pieces), blank]), rows, 1)
     at = np.minimum(np.searchsorted(found, columns), found.size - 1)
     present = found[at] == columns
     place = np.where(present & varies[at], np.cumsum(varies)[at] - 1, varies.sum())

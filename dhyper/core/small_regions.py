@@ -1,9 +1,10 @@
-"""The tasks on small regions. Each reads a span of batches for one group of subjects, a batch at a time.
+"""The tasks on small regions. Each takes a span, which is several batches in a row, for one group of subjects.
 
-A batch is fitted in stacks: regions of like size, which are padded to one array and given to the method together.
+It reads a batch at a time, and fits that in stacks: regions of like size, which are padded to one array and given
+to the method together. The method is called in `_BatchFitter._fit_stack`.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from dhyper.core import fitting
 from dhyper.core.arrays import Array, by_kind, cast, double, join_padded, like, namespace, to_host
+from dhyper.core.blocks import Read
 from dhyper.core.decompose import checked_scale
 from dhyper.core.fitting import Arrays, Job
 from dhyper.core.group import Group
@@ -35,22 +37,21 @@ class BatchWork:
 
     batch: Batch
     with_trends: bool  # whether the subjects are checked for lags in it
-    files: list[Location | None]  # checkpoints: one for each group's maps, and last the shared arrays
+    files: list[Location | None]  # checkpoints: one for each group's maps, and last the common arrays
 
 
 class SubjectReader(NamedTuple):
     blocks: BlockReader
-    columns: (
-        np.ndarray | None
-    )  # the subject's column of each of the regions' voxels, unless those are columns
+    # For searchlights, the subject's column of each of their voxels. Other regions' voxels are columns already.
+    columns: np.ndarray | None
 
 
 @dataclass
 class BatchFit:
     """What has been learned of a batch. The first axis of every array is its regions, or their members."""
 
-    shared: Arrays = field(default_factory=dict)  # the choice, with the `template` or with a group's `factor`
-    own: Arrays = field(default_factory=dict)  # the second axis is subjects
+    common: Arrays = field(default_factory=dict)  # the choice, with the `template` or with a group's `factor`
+    by_subject: Arrays = field(default_factory=dict)  # the second axis is subjects
     warnings: list[tuple[int, str]] = field(default_factory=list)  # by the region's position among all
 
 
@@ -65,10 +66,11 @@ class BatchMaps(NamedTuple):
 
 
 def fit_span(job: Job, span: list[BatchWork], readers: list[SubjectReader]) -> list[Result]:
-    results, series = [], _read(span, readers)
+    results = []
+    series = _read(span, readers)
     for work in span:
         fit, maps = _map_batch(job, work, next(series), None, work.files[0])
-        results += [*maps.results, _shared_result(work, BatchFit(fit.shared), maps.anatomy)]
+        results += [*maps.results, _common_result(work, BatchFit(fit.common), maps.anatomy)]
     return results
 
 
@@ -80,7 +82,7 @@ def decompose_group(
 ) -> list[BatchFit]:
     """The first pass for one group. The first group makes the choice, which the others are given."""
     series = _read(span, readers)
-    choices = [None] * len(span) if chosen is None else [fit.shared for fit in chosen]
+    choices = [None] * len(span) if chosen is None else [fit.common for fit in chosen]
     return [
         _BatchFitter(job, work.batch, next(series), merging=True).fit(choice)
         for work, choice in zip(span, choices, strict=True)
@@ -88,30 +90,31 @@ def decompose_group(
 
 
 def choices_of(first: list[BatchFit]) -> list[BatchFit]:
-    return [BatchFit(_choice_in(fit.shared)) for fit in first]
+    return [BatchFit(_choice_in(fit.common)) for fit in first]
 
 
-def _choice_in(shared: Arrays) -> Arrays:
-    return {name: values for name, values in shared.items() if name not in ("template", "factor", "counts")}
+def _choice_in(common: Arrays) -> Arrays:
+    return {name: values for name, values in common.items() if name not in ("template", "factor", "counts")}
 
 
 def combine_groups(groups: list[list[BatchFit]], job: Job) -> list[BatchFit]:
     merged = []
     for fits in zip(*groups, strict=True):
         merged.append(BatchFit(warnings=list(dict.fromkeys(each for fit in fits for each in fit.warnings))))
-        if found := [fit.shared for fit in fits if "factor" in fit.shared]:
-            merged[-1].shared["factor"] = job.method.combine([each["factor"] for each in found])
-            merged[-1].shared["counts"] = np.sum([each["counts"] for each in found], axis=0)
+        factored = [fit.common for fit in fits if "factor" in fit.common]
+        if factored:
+            merged[-1].common["factor"] = job.method.combine([each["factor"] for each in factored])
+            merged[-1].common["counts"] = np.sum([each["counts"] for each in factored], axis=0)
     return merged
 
 
 def solve_span(job: Job, merged: list[BatchFit], chosen: list[BatchFit]) -> list[BatchFit]:
     """Each batch's choice and template."""
     solved = []
-    for fit, choice in zip(merged, (each.shared for each in chosen), strict=True):
-        if "factor" in fit.shared:
-            solution = job.method.template_of(fit.shared["factor"].astype(float), choice, job.counts)
-            template = fitting.with_absent_rows(job, solution.template, fit.shared["counts"])
+    for fit, choice in zip(merged, (each.common for each in chosen), strict=True):
+        if "factor" in fit.common:
+            solution = job.method.template_of(fit.common["factor"].astype(float), choice, job.counts)
+            template = fitting.with_absent_rows(job, solution.template, fit.common["counts"])
             choice = choice | solution.found | {"template": template}
         solved.append(BatchFit(choice, warnings=fit.warnings))
     return solved
@@ -123,7 +126,7 @@ def map_group(
     """The second pass, for the group of this number."""
     series = _read(span, readers)
     return [
-        _map_batch(job, work, next(series), fit.shared, work.files[number])[1]
+        _map_batch(job, work, next(series), fit.common, work.files[number])[1]
         for work, fit in zip(span, solved, strict=True)
     ]
 
@@ -140,7 +143,7 @@ def join_groups(groups: list[list[BatchMaps]]) -> list[BatchMaps]:
 def finish_span(span: list[BatchWork], solved: list[BatchFit], mapped: list[BatchMaps]) -> list[Result]:
     results = []
     for work, fit, maps in zip(span, solved, mapped, strict=True):
-        results += [*maps.results, _shared_result(work, fit, maps.anatomy)]
+        results += [*maps.results, _common_result(work, fit, maps.anatomy)]
     return results
 
 
@@ -151,10 +154,11 @@ def calibrate_group(
     job: Job,
     span: list[BatchWork],
     readers: list[SubjectReader],
-    frozen: list[Mapping[str, Callable[[], np.ndarray]]],
+    frozen: list[Mapping[str, Read]],
 ) -> list[Result]:
     """`frozen` reads each batch's choice and template from a model."""
-    results, series = [], _read(span, readers)
+    results = []
+    series = _read(span, readers)
     for work, arrays in zip(span, frozen, strict=True):
         given = {name: read() for name, read in arrays.items()}
         results += _map_batch(job, work, next(series), given, None)[1].results
@@ -164,36 +168,38 @@ def calibrate_group(
 def _read(span: list[BatchWork], readers: list[SubjectReader]) -> Iterator[list[Series]]:
     """The subjects' series of each batch in turn."""
     voxels = [work.batch.voxels for work in span]
-    each = [
-        read_series(reader, voxels if columns is None else [columns[own] for own in voxels])
-        for reader, columns in readers
-    ]
+    by_subject = []
+    for reader, columns in readers:
+        wanted = voxels if columns is None else [columns[of_batch] for of_batch in voxels]
+        by_subject.append(read_series(reader, wanted))
     for _ in span:
-        yield [next(own) for own in each]
+        yield [next(series) for series in by_subject]
 
 
 def _map_batch(
     job: Job, work: BatchWork, series: list[Series], given: Arrays | None, file: Location | None
 ) -> tuple[BatchFit, BatchMaps]:
+    """Fit a batch, or map its subjects onto the template that is `given`. Their maps are saved to `file`."""
     batch = work.batch
     fit = _BatchFitter(job, batch, series, merging=False).fit(given)
-    own, fit.own = fit.own, {}
-    anatomy = own.pop("anatomy").sum(axis=1) if "anatomy" in own else None
+    arrays = fit.by_subject
+    fit.by_subject = {}  # so that the maps are freed once they are saved
+    anatomy = arrays.pop("anatomy").sum(axis=1) if "anatomy" in arrays else None
     if work.with_trends:
-        own["trends"] = _trends(job, series)[None]
-    result = Result.of(batch.numbers, batch.slots, own, subjects=job.positions, warnings=fit.warnings)
+        arrays["trends"] = _trends(job, series)[None]
+    result = Result.of(batch.numbers, batch.slots, arrays, subjects=job.positions, warnings=fit.warnings)
     return fit, BatchMaps([result.saved(file)], anatomy)
 
 
-def _shared_result(work: BatchWork, fit: BatchFit, anatomy: np.ndarray | None) -> Result:
+def _common_result(work: BatchWork, fit: BatchFit, anatomy: np.ndarray | None) -> Result:
     """A searchlight's components go back to its voxels by polar(X'G), which best meets the subjects' mean."""
-    batch, shared = work.batch, dict(fit.shared)
+    batch, common = work.batch, dict(fit.common)
     if anatomy is not None:
-        shared["to_voxels"] = back = np.zeros_like(anatomy)
+        common["to_voxels"] = back = np.zeros_like(anatomy)
         for _, members in stacks(batch.sizes, np.arange(batch.ids.size), _ROTATED_CELLS / anatomy.shape[1]):
             inside = members >= 0
             back[members[inside]] = polar(anatomy[members].astype(float) * inside[..., None])[inside]
-    return Result.of(batch.numbers, batch.slots, shared, warnings=fit.warnings).saved(work.files[-1])
+    return Result.of(batch.numbers, batch.slots, common, warnings=fit.warnings).saved(work.files[-1])
 
 
 class _Stack(NamedTuple):
@@ -207,7 +213,7 @@ class _Stack(NamedTuple):
 class _StackFit(NamedTuple):
     stack: _Stack
     warnings: list[tuple[int, str]]  # by the region's position in the stack
-    shared: Arrays  # (region, ...)
+    common: Arrays  # (region, ...)
     by_region: Arrays  # (region, subject, ...)
     by_member: Arrays  # (member, subject, ...)
 
@@ -217,7 +223,7 @@ class _BatchFitter:
 
     def __init__(self, job: Job, batch: Batch, series: list[Series], *, merging: bool) -> None:
         self._job, self._batch, self._series, self._merging = job, batch, series, merging
-        self._has = batch.count(np.array([own.varies for own in series])) > 0  # (subject, region)
+        self._has = batch.count(np.array([subject.varies for subject in series])) > 0  # (subject, region)
 
     def fit(self, given: Arrays | None) -> BatchFit:
         """`given` may hold each region's choice; or that and its template, onto which the subjects are only mapped."""
@@ -229,19 +235,19 @@ class _BatchFitter:
         fits = [self._fit_naming(stack, given) for stack in self._stacks(usable & ~follows, given)]
         if (usable & follows).any():
             leading = join_arrays(
-                [fit.stack.regions for fit in fits], [fit.shared for fit in fits], n_regions
+                [fit.stack.regions for fit in fits], [fit.common for fit in fits], n_regions
             )
             given = {name: values[batch.tuned_as] for name, values in _choice_in(leading).items()}
             fits += [self._fit_naming(stack, given) for stack in self._stacks(usable & follows, given)]
 
         regions = [fit.stack.regions for fit in fits]
         members = [fit.stack.members[fit.stack.members >= 0] for fit in fits]
-        shared = join_arrays(regions, [fit.shared for fit in fits], n_regions)
-        own = join_arrays(regions, [fit.by_region for fit in fits], n_regions)
-        own |= join_arrays(members, [fit.by_member for fit in fits], batch.members.size)
+        common = join_arrays(regions, [fit.common for fit in fits], n_regions)
+        by_subject = join_arrays(regions, [fit.by_region for fit in fits], n_regions)
+        by_subject |= join_arrays(members, [fit.by_member for fit in fits], batch.members.size)
         for fit in fits:
             warnings += [(int(batch.numbers[fit.stack.regions[place]]), text) for place, text in fit.warnings]
-        return BatchFit({"n_components": np.zeros(n_regions, int)} | shared, own, warnings)
+        return BatchFit({"n_components": np.zeros(n_regions, int)} | common, by_subject, warnings)
 
     def _usable(self, given: Arrays | None) -> tuple[np.ndarray, list[tuple[int, str]]]:
         """The regions that enough subjects have; and warnings of the others, and of subjects who lack one."""
@@ -286,12 +292,13 @@ class _BatchFitter:
         return fit
 
     def _fit_stack(self, stack: _Stack, given: Arrays | None) -> _StackFit:
+        """Summarise the data; find the template, unless it is `given`; and map the subjects onto it."""
         job, method = self._job, self._job.method
         choice = {name: values[stack.regions] for name, values in (given or {}).items()}
         template = choice.pop("template", None)
         inside = stack.members >= 0
         voxels = np.where(inside, self._batch.members[stack.members], -1)
-        series = [own for own, has in zip(self._series, stack.who, strict=True) if has]
+        series = [subject for subject, has in zip(self._series, stack.who, strict=True) if has]
         rows = fitting.rows_to_fit(job, stack.who, None if template is None else template[0])
         x, means, group = _summarise(job, series, voxels, stack.who, rows)
 
@@ -302,44 +309,45 @@ class _BatchFitter:
             return _StackFit(stack, group.warnings, choice | {"factor": factor, "counts": counts}, {}, {})
         if template is None:
             choice, solution = fitting.solve(job, group, choice or None)
-            shared = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
+            common = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
         else:
             fitting.inspect_newcomers(job, group, choice)
-            solution, shared = Solution(np.nan_to_num(template)), {}
+            solution, common = Solution(np.nan_to_num(template)), {}
 
         [weights] = group.each(method.map, solution.template, choice, own=solution.own)
         overlap = job.dim == "searchlight"
-        used = np.array([(own.varies if overlap else own.present)[voxels] for own in series])
+        used = np.array([(subject.varies if overlap else subject.present)[voxels] for subject in series])
         by_voxel = _maps(x, weights, anatomy=overlap) | {"mean": means, "used": used}
         by_member = {name: values[:, inside] for name, values in by_voxel.items()}
-        by_region = fitting.own_arrays(weights, len(series))
+        by_region = fitting.subject_arrays(weights, len(series))
         if overlap:  # the slope of the mapped training rows on the template, <XR, G> / <G, G>
             products = (by_voxel["maps"] * by_voxel["anatomy"].astype(float)).sum(axis=(2, 3))
             by_region["slope"] = products * to_host(to_power(squares(weights.target), -1))
-        return _StackFit(
-            stack, group.warnings, shared, _of_all(by_region, stack.who), _of_all(by_member, stack.who)
-        )
+        by_region, by_member = _of_all(by_region, stack.who), _of_all(by_member, stack.who)
+        return _StackFit(stack, group.warnings, common, by_region, by_member)
 
 
 def _summarise(
     job: Job, series: list[Series], voxels: np.ndarray, who: np.ndarray, rows: np.ndarray
 ) -> tuple[Array, np.ndarray, Group]:
     """The centred (subject, region, time, member) data, the means that were taken off, and their group."""
-    ids, n_times = [subject for subject, has in zip(job.ids, who, strict=True) if has], rows.shape[1]
-    if (few := rows.sum(axis=1) < 2).any():
+    ids = [subject for subject, has in zip(job.ids, who, strict=True) if has]
+    n_times = rows.shape[1]
+    few = rows.sum(axis=1) < 2
+    if few.any():
         raise InputError(
             f"Subject {ids[few.argmax()]!r} has no time points that the others have too. Leave the subject out."
         )
     is_narrow = voxels.shape[1] < n_times
-    x = namespace(series[0].values).stack([own.of(voxels).mT for own in series]).mT
+    x = namespace(series[0].values).stack([subject.of(voxels).mT for subject in series]).mT
     x = double(x) if is_narrow else x
     rest = like(rows / rows.sum(axis=1, keepdims=True), x)[:, None, None, :] @ x
     x -= rest
     if not rows.all():
         x *= like(rows[:, None, :, None], x)
-    means = np.array([own.mean[voxels] for own in series]) + to_host(rest[:, :, 0, :])
+    means = np.array([subject.mean[voxels] for subject in series]) + to_host(rest[:, :, 0, :])
 
-    n_voxels = np.array([(own.present[voxels] & (voxels >= 0)).sum(axis=1) for own in series])
+    n_voxels = np.array([(subject.present[voxels] & (voxels >= 0)).sum(axis=1) for subject in series])
     classes = np.where(rows, job.classes[who], -1)
     about = Summary(x, rows=rows, classes=classes, n_voxels=n_voxels, energy=np.zeros(n_voxels.shape))
     with np.errstate(invalid="ignore", over="ignore"):
@@ -348,12 +356,23 @@ def _summarise(
         else:
             summary = Gram.of(double(x @ x.mT), about)
     widths = n_voxels if is_narrow else np.full_like(n_voxels, n_times)
-    summaries, places = [checked_scale(summary, ids)], np.arange(len(voxels))
-    return x, means, Group(ids, rows, classes, job.run, n_voxels, widths, widths, summaries, None, places)
+    group = Group(
+        ids=ids,
+        rows=rows,
+        classes=classes,
+        run=job.run,
+        n_voxels=n_voxels,
+        widths=widths,
+        ranks=widths,  # until `inspect` has counted them
+        summaries=[checked_scale(summary, ids)],
+        scratch=None,
+        regions=np.arange(len(voxels)),
+    )
+    return x, means, group
 
 
 def _maps(x: Array, weights: Weights, *, anatomy: bool) -> Arrays:
-    """(subject, region, member, component) products of the voxels with the weights."""
+    """The (subject, region, member, component) maps R = X'A, and the patterns X'G (G'G)^-1, which lead back."""
     toward = double(x.mT @ cast(weights.target, x))
     arrays = {
         "maps": x.mT if weights.forward is None else x.mT @ cast(weights.forward, x),
@@ -374,12 +393,14 @@ def _of_all(arrays: Arrays, who: np.ndarray) -> Arrays:
 
 def _trends(job: Job, series: list[Series]) -> np.ndarray:
     """The subjects' (subject, time, trend) principal time courses, over a sample of a batch's voxels."""
-    found, one = [], np.ones((1, 1))
-    for own, rows in zip(series, job.rows[:, None], strict=True):
-        if not (voxels := np.flatnonzero(own.varies)).size:
+    found = []
+    one = np.ones((1, 1))
+    for subject, rows in zip(series, job.rows[:, None], strict=True):
+        voxels = np.flatnonzero(subject.varies)
+        if not voxels.size:
             found.append(np.zeros((1, rows.size, 0), np.float32))
             continue
-        x = own.of(voxels[None, :: -(-voxels.size // _TREND_VOXELS)])[None, ...]
+        x = subject.of(voxels[None, :: -(-voxels.size // _TREND_VOXELS)])[None, ...]
         x = x / namespace(x).max(namespace(x).abs(x))
         found.append(trends(Factor(x, rows=rows, classes=rows, n_voxels=one, energy=one))[0])
     return join_padded(found)

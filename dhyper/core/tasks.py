@@ -59,11 +59,11 @@ def share(value: Any) -> Delayed:
     if client and not isinstance(value, Future) and sizeof(value) > _EMBED_BYTES:
         value = send(client, value)
     if isinstance(value, Future):
-        return delayed(_same)(value)
+        return delayed(itself)(value)
     return delayed(value, name=f"value-{uuid4().hex}", traverse=False)
 
 
-def _same(value: T) -> T:
+def itself(value: T) -> T:
     return value
 
 

@@ -27,7 +27,7 @@ from dhyper.errors import held_warnings
 from dhyper.store.location import Location
 
 
-class _Own(NamedTuple):
+class _ForSubject(NamedTuple):
     """What one subject's task is given beside its summary."""
 
     position: int
@@ -45,8 +45,9 @@ def fit_wide_region(
     *,
     with_trends: bool,
 ) -> list[Result]:
-    """Each subject's weights, and last the shared arrays. `frozen` may be a model's choice and template."""
-    number, who = np.array([wide.number]), wide.n_voxels > 0
+    """Each subject's weights, and last the common arrays. `frozen` may be a model's choice and template."""
+    number = np.array([wide.number])
+    who = wide.n_voxels > 0
     choice = dict(frozen or {})
     template = choice.pop("template", None)
     if frozen and not choice["n_components"].all():
@@ -62,31 +63,27 @@ def fit_wide_region(
         trends = find_trends(group) if with_trends else {}
         if template is None:
             choice, solution = fitting.solve(job, group)
-            shared = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
+            common = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
         else:
             fitting.inspect_newcomers(job, group, choice)
-            solution, shared = Solution(np.nan_to_num(template)), {}
+            solution, common = Solution(np.nan_to_num(template)), {}
         position = {subject: index for index, subject in enumerate(subjects.ids)}
-        own = [
-            _Own(
-                position[subject],
-                trends.get(subject),
-                None if solution.own is None else solution.own[[n]],
-                files[n],
-            )
-            for n, subject in enumerate(group.ids)
-        ]
+        own = []
+        for n, subject in enumerate(group.ids):
+            solved = None if solution.own is None else solution.own[[n]]
+            own.append(_ForSubject(position[subject], trends.get(subject), solved, files[n]))
         tasks = group.each(weigh_subject, job.method, solution.template, choice, wide.number, own=own)
         results = group.compute(tasks, "Weighing the subjects")
 
     texts += [text for _, text in group.warnings]
-    texts += [] if who.all() else [fitting.absent_warning(job, ~who)]
-    last = Result.of(number, number[:0], shared, warnings=[(wide.number, text) for text in texts])
+    if not who.all():
+        texts.append(fitting.absent_warning(job, ~who))
+    last = Result.of(number, number[:0], common, warnings=[(wide.number, text) for text in texts])
     return [*results, last.saved(files[-1])]
 
 
 def weigh_subject(
-    summary: Summary, method: Method, template: np.ndarray, choice: Choice, region: int, own: _Own
+    summary: Summary, method: Method, template: np.ndarray, choice: Choice, region: int, own: _ForSubject
 ) -> Result:
     """One subject's `weights`. Their columns give its maps, if the model has any; its patterns; and its means."""
     with held_warnings() as texts:
@@ -98,10 +95,11 @@ def weigh_subject(
     # Products of float32 are twice as fast, and a Gram matrix or a sketch was no more precise.
     columns = columns.astype(float if type(summary) is Factor else np.float32)
 
-    arrays = fitting.own_arrays(weights, 1) | {"weights": columns[None, None]}
+    arrays = fitting.subject_arrays(weights, 1) | {"weights": columns[None, None]}
     if own.trends is not None:
         arrays["trends"] = own.trends[None, None]
-    regions, warnings = np.array([region]), [(region, text) for text in texts]
+    regions = np.array([region])
+    warnings = [(region, text) for text in texts]
     result = Result.of(regions, regions[:0], arrays, subjects=[own.position], warnings=warnings)
     to_come = {
         "maps": ((len(columns) if weights.forward is None else weights.forward.shape[-1],), "float32"),

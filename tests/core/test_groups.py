@@ -55,7 +55,7 @@ def test_the_merge_truncates_and_stays_near_the_dense_solution(study, data, in_g
 
     def noted(groups, job):
         merged = combine(groups, job)
-        widths.append((len(groups), merged[0].shared["factor"].shape[-1]))
+        widths.append((len(groups), merged[0].common["factor"].shape[-1]))
         return merged
 
     monkeypatch.setattr(small_regions, "combine_groups", noted)
