@@ -353,7 +353,8 @@ def _driver(prepared: Prepared, **options: Any) -> Driver:
 
 def _key(prepared: Prepared) -> str:
     """Text that differs wherever a stopped fit's checkpoints would."""
-    subjects, members = prepared.source.subjects, prepared.source.regions.membership
+    subjects = prepared.source.subjects
+    members = prepared.source.regions.membership
     named = [subjects.coords[name].data for name in ("voxel_id", "run")]
     return tokenize(subjects.token(), named, subjects.classes, members.indptr, members.indices, __version__)
 

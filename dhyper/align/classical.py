@@ -60,7 +60,8 @@ class ClassicalHyperalignment(BaseAligner, method="classical"):
     def choose(self, group: Group) -> Choice:
         rank = self._rank(group.rows)
         cut = replace(group, widths=np.minimum(group.widths, rank))
-        variants, merged = [methodcaller("truncated", rank)], _merged(group.run.size, rank)
+        variants = [methodcaller("truncated", rank)]
+        merged = _merged(group.run.size, rank)
         choice = tune(cut, [_NO_PENALTY], fixed=self.n_components != "auto", rank=merged, variants=variants)
         return choice | {"rank": np.full(group.regions.size, rank)}
 

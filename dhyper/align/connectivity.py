@@ -37,9 +37,8 @@ _LEAST = 3  # regions, and time points
 _SPAN_VOXELS = 65536
 _FOLDS = 5
 
-Weights = (
-    np.ndarray | Future | None
-)  # one subject's (time, target) array; None if its data are not to be read
+# One subject's (time, target) array; None if its data are not to be read.
+TargetSeries = np.ndarray | Future | None
 
 
 class ConnectivityAlignment(Aligner):
@@ -71,7 +70,8 @@ class ConnectivityAlignment(Aligner):
         model, method = self._fitted, clone(self._method)
         aligner = PiecewiseAlignment(method) if model.state["n_components"].dims else method
         settings = model.settings | aligner._settings(**aligner._stored_parameters())
-        aligner._model, aligner._method = model._replace(settings=settings), self._method
+        aligner._model = model._replace(settings=settings)
+        aligner._method = self._method
         return aligner
 
     @property
@@ -223,7 +223,8 @@ def _read_profiles(series: Subjects, targets: np.ndarray) -> _Profiles:
         raise InputError(
             f"Profiles need at least {_LEAST} regions, and there are {targets.size}. Use a finer atlas."
         )
-    ids, region = np.array(series.ids, object), atlas_of(series, "ConnectivityAlignment")
+    ids = np.array(series.ids, object)
+    region = atlas_of(series, "ConnectivityAlignment")
     if (short := series.has_time.sum(axis=1) < _LEAST).any():
         raise InputError(f"Subject {listing(ids[short])} has too few time points. Leave the subject out.")
     seen = seen_rows(series)
@@ -247,7 +248,7 @@ def _read_profiles(series: Subjects, targets: np.ndarray) -> _Profiles:
 
 
 def _as_profiles(
-    series: Subjects, targets: np.ndarray, has_target: np.ndarray, weights: list[Weights]
+    series: Subjects, targets: np.ndarray, has_target: np.ndarray, weights: list[TargetSeries]
 ) -> _Profiles:
     """The subjects whose profiles are the products of their time series with their `weights`."""
     dims, n = ("subject", "time"), targets.size
@@ -270,22 +271,26 @@ def _as_profiles(
 
 def _average_regions(
     series: Subjects, target_of: np.ndarray, n_targets: int
-) -> tuple[list[Weights], np.ndarray, np.ndarray]:
+) -> tuple[list[TargetSeries], np.ndarray, np.ndarray]:
     """Each subject's weights over time, which a cluster keeps; its voxels' means; and which targets it has."""
-    results, shared, run = [], share(target_of), series.coords["run"].values
+    results = []
+    shared = share(target_of)
+    run = series.coords["run"].values
     for index, source in enumerate(series.data):
         readers = [series.reader(index, source.columns(span)) for span in source.spans(_SPAN_VOXELS)]
         sums = tree(sum_up, [delayed(_sum_regions)(reader, shared, n_targets) for reader in readers])
         weights = delayed(_standardize)(sums, run[series.has_time[index]])
         results += [weights, delayed(_means_and_targets)(sums, weights)]
-    held, client = persist(results, "Averaging regions"), active_client()
+    held = persist(results, "Averaging regions")
+    client = active_client()
     means, has_target = zip(*(client.gather(held[1::2]) if client else held[1::2]), strict=True)
     return held[::2], np.array(means), np.array(has_target)
 
 
 def _sum_regions(reader: BlockReader, target_of: np.ndarray, n_targets: int) -> tuple[np.ndarray, ...]:
     """Over each target's centred voxels: their sum in each row, and of their squares. Then the voxels' means."""
-    sums, energy = np.zeros((reader.rows.sum(), n_targets + 1)), np.zeros(n_targets + 1)
+    sums = np.zeros((reader.rows.sum(), n_targets + 1))
+    energy = np.zeros(n_targets + 1)
     means = np.zeros(target_of.size)
     for columns, x, _ in reader.cells():
         xp, own = namespace(x), target_of[columns]  # -1, for no target, counts in a spare last column
@@ -318,7 +323,7 @@ def _means_and_targets(totals: tuple[np.ndarray, ...], weights: np.ndarray) -> t
 class _ProfileStream(Stream):
     """One subject's (target, voxel) profiles. Each block is made from the time series when it is loaded."""
 
-    def __init__(self, subjects: Subjects, index: int, weights: Weights, n_targets: int) -> None:
+    def __init__(self, subjects: Subjects, index: int, weights: TargetSeries, n_targets: int) -> None:
         source = subjects.data[index]
         widths = tuple(np.diff(source.edges).tolist())
         super().__init__(

@@ -136,7 +136,8 @@ class _SharedFold:
     def __init__(self, whole: Group, times: np.ndarray, split: Split, scratch: Scratch) -> None:
         self._train, self._test = as_subjects(split.train), as_subjects(split.test)
         chosen = np.flatnonzero(np.isin(whole.ids, self._train.ids))
-        self._whole, self._order = replace(whole.select(chosen), scratch=scratch), split.order
+        self._whole = replace(whole.select(chosen), scratch=scratch)
+        self._order = split.order
         self._sides = [np.isin(times, each.coords["time"].values) for each in (self._train, self._test)]
         self._groups: dict[bytes, Group] = {}
 
@@ -155,10 +156,8 @@ class _SharedFold:
             warn(message)
         found = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
         shared = xr.Dataset({name: (method.dims.get(name, ()), values[0]) for name, values in found.items()})
-        estimator._model, estimator._method = (
-            Model(method._settings(), method._state(subjects, shared), []),
-            method,
-        )
+        estimator._model = Model(method._settings(), method._state(subjects, shared), [])
+        estimator._method = method
 
         mapped = group.each(method.map_held_out, solution.template, choice, own=solution.own)
         by_id = dict(zip(group.ids, group.compute(mapped, "Mapping held-out rows"), strict=True))

@@ -35,7 +35,7 @@ _TOLERANCE, _MOST_SWEEPS = 1e-7, 500
 _PRECISION = 1e-9
 _FOLDS = 5
 _ENOUGH_HELD_ROWS = 100  # per subject, over folds
-_TILE = 32  # subjects
+_PAIRED_SUBJECTS = 32  # a task scores so many subjects against so many others
 
 
 def contrast(means: np.ndarray) -> np.ndarray:
@@ -48,9 +48,8 @@ def _solved(summary: Summary, penalty: Penalty) -> tuple[Array, np.ndarray, np.n
 
     What all classes have in common against unlabelled rows is left out of Y, or it could take a component.
     """
-    one_hot = (
-        (summary.classes[..., None] == np.arange(summary.classes.max() + 1)) & summary.rows[..., None]
-    )[:, None]
+    is_class = summary.classes[..., None] == np.arange(summary.classes.max() + 1)
+    one_hot = (is_class & summary.rows[..., None])[:, None]
     averaging = one_hot / one_hot.sum(axis=-2, keepdims=True)
     common = averaging.mean(axis=-1, keepdims=True)
     y = summary.beside(averaging - common)
@@ -85,7 +84,8 @@ def _sweep(
             means[i, moving] = h[i, moving] @ q[i, moving]
             total += means[i, moving]
         change, size = (np.sqrt((x**2).sum(axis=(0, 2, 3))) for x in (means[:, moving] - before, before))
-        if not (moving := moving[change > tolerance * size]).size:
+        moving = moving[change > tolerance * size]
+        if not moving.size:
             break
     return q, means
 
@@ -147,21 +147,15 @@ class LocalDiscriminantHyperalignment(BaseAligner, method="ldha"):
     @property
     def pair_scores_(self) -> xr.DataArray:
         """(subject, other): each pair's term of the objective, tr(q_i' P_ij q_j), on the training rows."""
-        ids, means = (
-            np.array(self.subjects_, object),
-            fetch(joined(self._fitted.parts, ["class_means"])["class_means"].data),
-        )
-        edges = [slice(start, start + _TILE) for start in range(0, ids.size, _TILE)]
-        shared, pairs = (
-            [share(means[edge]) for edge in edges],
-            list(combinations_with_replacement(range(len(edges)), 2)),
-        )
-        tiles, scores = (
-            [delayed(_pair_scores)(shared[a], shared[b]) for a, b in pairs],
-            np.empty((ids.size, ids.size)),
-        )
-        for (a, b), tile in zip(pairs, compute(tiles, "Scoring pairs"), strict=True):
-            scores[edges[a], edges[b]], scores[edges[b], edges[a]] = tile, tile.T
+        ids = np.array(self.subjects_, object)
+        means = fetch(joined(self._fitted.parts, ["class_means"])["class_means"].data)
+        edges = [slice(start, start + _PAIRED_SUBJECTS) for start in range(0, ids.size, _PAIRED_SUBJECTS)]
+        sent = [share(means[edge]) for edge in edges]
+        pairs = list(combinations_with_replacement(range(len(edges)), 2))
+        tasks = [delayed(_pair_scores)(sent[a], sent[b]) for a, b in pairs]
+        scores = np.empty((ids.size, ids.size))
+        for (a, b), block in zip(pairs, compute(tasks, "Scoring pairs"), strict=True):
+            scores[edges[a], edges[b]], scores[edges[b], edges[a]] = block, block.T
         return xr.DataArray(scores, {"subject": ids, "other": ids}, name="pair_scores")
 
     def check(self, subjects: Subjects) -> Needs:
@@ -176,7 +170,8 @@ class LocalDiscriminantHyperalignment(BaseAligner, method="ldha"):
         )
 
     def choose(self, group: Group) -> Choice:
-        penalties, first = candidates(self.ridge, self.epsilon), np.zeros(group.regions.size, int)
+        penalties = candidates(self.ridge, self.epsilon)
+        first = np.zeros(group.regions.size, int)
         choice = {"n_components": group.rank}
         if len(penalties) == 1:
             return choice | as_choice(penalties, first)
@@ -252,7 +247,7 @@ class LocalDiscriminantHyperalignment(BaseAligner, method="ldha"):
 
 
 def _pair_scores(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """A tile of subject pairs, from (subject, class, component) class means."""
+    """The scores of some subjects against some others, from (subject, class, component) class means."""
     return first.reshape(len(first), -1) @ contrast(second).reshape(len(second), -1).T
 
 
@@ -273,14 +268,14 @@ def _check_classes(subjects: Subjects, classes: list[str]) -> None:
 
 # Choosing the ridge
 
-_Trial = tuple[
-    np.ndarray, np.ndarray
-]  # h of the training rows; and the held-out rows, such that `held @ q` maps them
+# h of the training rows; and the held-out rows, such that `held @ q` maps them.
+_Trial = tuple[np.ndarray, np.ndarray]
 
 
 def _held_out_cosines(group: Group, penalties: Sequence[Penalty]) -> np.ndarray | None:
     """(region, penalty): how near held-out rows lie to the others' class means. None if no row can be held out."""
-    k, group = group.rank, group.select(sample(np.arange(len(group.ids))))
+    k = group.rank
+    group = group.select(sample(np.arange(len(group.ids))))
     codes, n_classes = group.classes, int(group.classes.max()) + 1
     if not (folds := _by_runs(group.run, codes, n_classes) or _by_trials(codes, n_classes)):
         return None
@@ -318,10 +313,8 @@ def _cosines(trials: list[list[_Trial]], codes: np.ndarray, k: np.ndarray) -> np
     for tried in zip(*trials, strict=True):
         factors, held = zip(*tried, strict=True)
         q, means = _sweep(factors, k, 1e-4)
-        own, others = (
-            np.concatenate(held) @ q,
-            np.take_along_axis(means.sum(axis=0) - means, codes[:, None, :, None], 2),
-        )
+        own = np.concatenate(held) @ q
+        others = np.take_along_axis(means.sum(axis=0) - means, codes[:, None, :, None], 2)
         sizes = np.linalg.norm(own, axis=-1) * np.linalg.norm(others, axis=-1)
         scores.append(
             (np.vecdot(own, others) / np.where(sizes > 0, sizes, np.inf) * weights[:, None]).sum(axis=(0, 2))

@@ -80,7 +80,8 @@ def fit_map(
 ) -> FittedMap:
     """Fit a transformer on the subject's rows, and refuse a map that is not row by row."""
     fitted = clone(feature_map).fit(rows.copy()) if unfitted else feature_map
-    function, some = as_function(fitted), rows[:: max(len(rows) // 16, 1)]
+    function = as_function(fitted)
+    some = rows[:: max(len(rows) // 16, 1)]
     together = apply_function(subject, function, some.copy())
     apart = apply_function(subject, function, some[:0:-2].copy(), together.shape[1])
     if np.abs(apart - together[:0:-2]).max() > 1e-4 * np.abs(together).max():
@@ -98,7 +99,8 @@ def _marks(function: RowFunction, means: np.ndarray, spread: float) -> np.ndarra
 
     The rows lie near the voxels' means, as far out as the data, far beyond, and between 0 and 1.
     """
-    random, marks = np.random.RandomState(0), []  # a stream that NumPy keeps frozen
+    random = np.random.RandomState(0)  # a stream that NumPy keeps frozen
+    marks = []
     noise = random.standard_normal((2, means.size))
     for probe in [
         *(means + scale * spread * noise for scale in _REACHES),
@@ -123,7 +125,8 @@ def restore(
     changed = []
     if unfitted and len(state) > 1:
         restored, learned = clone(restored), _learned(state)
-        then, now = json.loads(str(learned.pop(_PARAMETERS, "{}"))), _parameters(restored)
+        then = json.loads(str(learned.pop(_PARAMETERS, "{}")))
+        now = _parameters(restored)
         changed = [f"{name}={value}" for name, value in then.items() if now.get(name, value) != value]
         estimators = _estimators(restored)
         for key, value in learned.items():

@@ -80,7 +80,8 @@ def fit_maps(
     members = [share({int(regions.ids[number]): regions.voxels(number) for number in run}) for run in runs]
     columns = [np.sort(np.concatenate([regions.voxels(number) for number in run])) for run in runs]
     fitted: list[dict[int, FittedMap]] = [{} for _ in subjects.ids]
-    means, sampled = np.zeros(subjects.coords["has_voxel"].shape), []
+    means = np.zeros(subjects.coords["has_voxel"].shape)
+    sampled = []
     for indices in batches(range(len(subjects.ids)), 32):
         tasks, places = [], []
         for index in indices:
@@ -137,13 +138,12 @@ def _fit_regions(
     dim: str | None,
 ) -> tuple[dict[int, FittedMap], np.ndarray]:
     """One subject's maps for the regions in which it varies, from an even sample of rows; and their voxels' means."""
-    voxels, n = np.sort(np.concatenate(list(members.values()))), int(reader.rows.sum())
+    voxels = np.sort(np.concatenate(list(members.values())))
+    n = int(reader.rows.sum())
     chosen = np.isin(np.arange(n), np.arange(n_sampled) * n // n_sampled)
-    rows, means, varies = (
-        np.zeros((n_sampled, voxels.size)),
-        np.zeros(voxels.size),
-        np.zeros(voxels.size, bool),
-    )
+    rows = np.zeros((n_sampled, voxels.size))
+    means = np.zeros(voxels.size)
+    varies = np.zeros(voxels.size, bool)
     for columns, x, _ in reader.only(voxels).cells():
         xp, places = namespace(x), np.searchsorted(voxels, columns)
         rows[:, places] = to_host(keep(x, chosen, 0))
@@ -203,7 +203,9 @@ def _by_regions(
 
 
 def _by_rows(subjects: Subjects, index: int, inputs: Delayed, maps: list[RegionMap]) -> Stream:
-    source, times, width = subjects.data[index], subjects.coords["time"].values, sum(x.n_slots for x in maps)
+    source = subjects.data[index]
+    times = subjects.coords["time"].values
+    width = sum(x.n_slots for x in maps)
     step = max(BLOCK_BYTES // (8 * max(source.n_voxels, width)), 1)
     by_rows = stream(_as_array(source, times.size, np.float32).T.rechunk((-1, step)))
     about = subjects.ids[index], subjects.has_time[index], times, inputs, share(maps)
@@ -245,7 +247,8 @@ def _row_block(
     maps: list[RegionMap],
 ) -> np.ndarray:
     """All features of a (voxel, time) block's rows."""
-    present, columns = has_time[block.columns], np.flatnonzero(inputs.positions >= 0)
+    present = has_time[block.columns]
+    columns = np.flatnonzero(inputs.positions >= 0)
     values = block.load().T[present][:, columns]
     if not (finite := np.isfinite(values)).all():
         row, column = np.unravel_index(finite.argmin(), finite.shape)
@@ -299,7 +302,8 @@ def surveyed(subjects: Subjects, streams: list[Stream], maps: list[list[RegionMa
     if sum(array.nbytes for array in arrays) <= KEPT_BYTES:
         arrays = list(dask.persist(*arrays))
         streams = [stream(array) for array in arrays]
-    has_feature, checksums = np.zeros((len(arrays), max(array.shape[1] for array in arrays)), bool), []
+    has_feature = np.zeros((len(arrays), max(array.shape[1] for array in arrays)), bool)
+    checksums = []
     for index, (subject, found) in enumerate(
         survey(dict(zip(subjects.ids, arrays, strict=True)), measured=False)
     ):

@@ -163,11 +163,13 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
         return to_components(self, model.state, list(map(_over_features, model.parts)), made, 0)[0], coverage
 
     def _of_region(self, model: Model, region: int) -> Model:
-        position, parts = int(np.searchsorted(model.state["region"].values, region)), []
+        position = int(np.searchsorted(model.state["region"].values, region))
+        parts = []
         for part in model.parts:
             inside = np.array([own == region for own in fetch_rows(part["feature_region"].data)])
             sizes, states = part["map_bytes"].values, part["map_state"].data
-            starts, sizes = sizes[:, :position].sum(axis=1), sizes[:, position]
+            starts = sizes[:, :position].sum(axis=1)
+            sizes = sizes[:, position]
             for alike in by_kind(inside):  # subjects who were added may have the region in other slots
                 own = part.drop_vars(["feature_region", "map_state"]).isel(
                     subject=alike, feature=inside[alike[0]]
@@ -219,7 +221,8 @@ class GeneralizedHyperalignment(RegularizedHyperalignment, method="generalized")
         """A subject's feature maps by region, from `feature_map` and the model's arrays."""
         names = ("map_state", "map_fingerprint", "input_mean", "voxel_id", "voxel_region")
         state, fingerprints, means, voxel_id, voxel_region = (_row(own, name) for name in names)
-        ids, edges = _region_ids(model), np.cumsum([0, *_row(own, "map_bytes")])
+        ids = _region_ids(model)
+        edges = np.cumsum([0, *_row(own, "map_bytes")])
         has_regions = bool(model.state["n_components"].dims)
         columns = columns_by_region(voxel_region) if has_regions else {_WHOLE: slice(None)}
         restored = {}

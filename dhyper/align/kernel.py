@@ -49,7 +49,8 @@ class _Kernel:
 
     def between(self, inner: Array, norms: Array, other_norms: Array, gamma: np.ndarray) -> Array:
         """The kernel, from rows' inner products with other rows and the squared lengths of both."""
-        xp, gamma = namespace(inner), like(gamma[..., None, None], inner)
+        xp = namespace(inner)
+        gamma = like(gamma[..., None, None], inner)
         if self.name == "rbf":
             return xp.exp(
                 -gamma * xp.clip(norms[..., None] + other_norms[..., None, :] - 2 * inner, 0.0, None)
@@ -65,10 +66,8 @@ class _Kernel:
         if summary.held is None or self.name == "linear":
             return fitted.summary
         inner = double(summary.held) if summary.held_factor is None else summary.held @ summary.held_factor.mT
-        cross = (
-            self.between(inner, double(summary.held_norms), fitted.norms, fitted.gamma)
-            - fitted.means[..., None, :]
-        )
+        cross = self.between(inner, double(summary.held_norms), fitted.norms, fitted.gamma)
+        cross = cross - fitted.means[..., None, :]
         return replace(fitted.summary, held=single(summary.centred(cross.mT)[0].mT), held_factor=None)
 
     def fit(self, summary: Summary) -> _Fitted:
@@ -203,9 +202,8 @@ class KernelHyperalignment(RegularizedHyperalignment, method="kernel"):
         return n_times
 
     def choose(self, group: Group) -> Choice:
-        gammas = (
-            _GAMMAS[: 1 if self.kernel == "linear" else None] if self.gamma == "auto" else [float(self.gamma)]
-        )
+        to_try = _GAMMAS[:1] if self.kernel == "linear" else _GAMMAS
+        gammas = to_try if self.gamma == "auto" else [float(self.gamma)]
         choice = tune(
             group,
             candidates(self.ridge, self.epsilon),

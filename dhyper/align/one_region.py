@@ -55,12 +55,9 @@ class BaseAligner(Aligner, Method):
     def reliability_(self) -> xr.DataArray:
         """Each component's correlation between subjects on held-out rows; NaN where none was measured."""
         state = self._fitted.state
-        values = (
-            state["reliability"].values if "reliability" in state else np.full(self.n_components_, np.nan)
-        )
-        return self._with_components(
-            xr.DataArray(values[: self.n_components_], dims="component", name="reliability")
-        )
+        k = self.n_components_
+        values = state["reliability"].values[:k] if "reliability" in state else np.full(k, np.nan)
+        return self._with_components(xr.DataArray(values, dims="component", name="reliability"))
 
     @property
     def tuning_(self) -> xr.DataArray | None:

@@ -42,10 +42,9 @@ def _rotation(summary: Summary, target: Array) -> Array:
 def _orthogonal_weights(summary: Summary, template: np.ndarray, k: np.ndarray) -> Weights:
     """The first k columns of the rotation onto the whole template."""
     target, offset = summary.centred(template)
-    forward, target, offset = (
-        first_columns(x, k) for x in (_rotation(summary, target), target, offset[..., None, :])
-    )
-    return Weights(forward, target, offset[..., 0, :])
+    forward = first_columns(_rotation(summary, target), k)
+    offset = first_columns(offset[..., None, :], k)[..., 0, :]
+    return Weights(forward, first_columns(target, k), offset)
 
 
 def _sum_rotated(summary: Summary, template: np.ndarray) -> np.ndarray:
@@ -189,9 +188,8 @@ def _evidence(summary: Summary, posterior: _Posterior) -> tuple[np.ndarray, np.n
     fit = _rotated(summary, target)
     explained = to_host(2 * namespace(fit).sum(fit * target, axis=(-2, -1)) - squares(target))
     residual = summary.energy - explained + summary.rows @ posterior.variance.sum(axis=-1).T
-    precision = (
-        summary.rows.sum(axis=1)[:, None] * summary.n_voxels / np.maximum(residual, 1e-6 * summary.energy)
-    )
+    n_cells = summary.rows.sum(axis=1)[:, None] * summary.n_voxels
+    precision = n_cells / np.maximum(residual, 1e-6 * summary.energy)
     weights = summary.beside(precision[..., None])
     return templates.sum_of_fits(
         summary, fit * weights[..., None], offset * weights

@@ -61,22 +61,18 @@ class PiecewiseAlignment(Aligner):
     def reliability_(self) -> xr.DataArray:
         """Each component's correlation between subjects on held-out rows; NaN where none was measured."""
         state = self._fitted.state
-        values = (
-            self._side_by_side(state["reliability"])
-            if "reliability" in state
-            else np.full(self.n_components_, np.nan)
-        )
+        if "reliability" in state:
+            values = self._side_by_side(state["reliability"])
+        else:
+            values = np.full(self.n_components_, np.nan)
         return self._with_components(xr.DataArray(values, dims="component", name="reliability"))
 
     @property
     def ridge_(self) -> xr.DataArray:
         """Over region; NaN where the estimator has none."""
-        counts = self._fitted.state["n_components"].reset_coords(drop=True)
-        ridges = (
-            self._fitted.state["ridge"].values
-            if "ridge" in self._fitted.state
-            else np.full(counts.size, np.nan)
-        )
+        state = self._fitted.state
+        counts = state["n_components"].reset_coords(drop=True)
+        ridges = state["ridge"].values if "ridge" in state else np.full(counts.size, np.nan)
         return counts.copy(data=ridges).rename("ridge")[counts.values > 0]
 
     @property
@@ -101,10 +97,8 @@ class PiecewiseAlignment(Aligner):
         if model is None:
             return Regions.of_atlas(of_voxel)
         check_atlas(model, subjects)
-        regions, fitted = (
-            Regions.of_atlas(of_voxel, model.state["region"].values),
-            model.state["n_components"].values > 0,
-        )
+        regions = Regions.of_atlas(of_voxel, model.state["region"].values)
+        fitted = model.state["n_components"].values > 0
         if not regions.sizes[fitted].any():
             raise InputError(
                 f"The new subjects have none of the model's regions, which are {listing(regions.ids[fitted])}."
@@ -112,7 +106,8 @@ class PiecewiseAlignment(Aligner):
         return regions
 
     def _with_regions(self, state: xr.Dataset, prepared: Prepared) -> xr.Dataset:
-        state, coords = state.assign_coords(region=prepared.regions.ids), prepared.subjects.coords
+        state = state.assign_coords(region=prepared.regions.ids)
+        coords = prepared.subjects.coords
         if "region_name" not in coords:
             return state
         names = coords["region_name"].to_series()
@@ -149,9 +144,11 @@ class _Estimators(Mapping[int, BaseAligner]):
     def __getitem__(self, region: int) -> BaseAligner:
         if region not in self._regions:
             raise KeyError(region)
-        aligner, model = clone(self._method), self._method._of_region(self._model, int(region))
+        aligner = clone(self._method)
+        model = self._method._of_region(self._model, int(region))
         if isinstance(getattr(aligner, "n_components", None), int | np.integer):
             aligner.set_params(n_components=int(model.state["n_components"]))
         settings = model.settings | aligner._settings(**aligner._stored_parameters()) | {"warnings": {}}
-        aligner._model, aligner._method = model._replace(settings=settings), clone(aligner)
+        aligner._model = model._replace(settings=settings)
+        aligner._method = clone(aligner)
         return aligner

@@ -91,7 +91,8 @@ class RegularizedHyperalignment(BaseAligner, method="regularized"):
         )
 
     def check_memory(self, rows: np.ndarray, n_voxels: np.ndarray, needs: Needs) -> None:
-        k, n_times = min(needs.most_components, int(n_voxels.max())), rows.shape[1]
+        k = min(needs.most_components, int(n_voxels.max()))
+        n_times = rows.shape[1]
         advice = "Use solver='incremental' or 'randomized'. "
         templates.check_merge(n_times, n_voxels, k, self._merged_rank(n_times), advice)
 
@@ -100,7 +101,9 @@ class RegularizedHyperalignment(BaseAligner, method="regularized"):
         return tune(group, candidates(self.ridge, self.epsilon), fixed=self.n_components != "auto", rank=rank)
 
     def solve(self, group: Group, choice: Choice) -> Solution:
-        penalty, k, rank = chosen_penalty(choice), choice["n_components"], self._merged_rank(group.run.size)
+        penalty = chosen_penalty(choice)
+        k = choice["n_components"]
+        rank = self._merged_rank(group.run.size)
         template = templates.shared_template(group, penalty, k, rank)
         if self.constraint == "subject":
             spectra = group.map(methodcaller("spectrum"), step="Whitening subjects")

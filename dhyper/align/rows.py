@@ -38,7 +38,8 @@ def common_labels(
 ) -> np.ndarray:
     """The one label of each row. Refuses subjects who disagree, since their rows are not the same moments."""
     labelled = has_time & (labels != "")
-    first, rows = labelled.argmax(axis=0), np.arange(labels.shape[1])
+    first = labelled.argmax(axis=0)
+    rows = np.arange(labels.shape[1])
     common = np.where(labelled.any(axis=0), labels[first, rows], "").astype(object)
     if (clash := np.argwhere(labelled & (labels != common))).size:
         index, row = clash[0]

@@ -115,7 +115,8 @@ class SearchlightAlignment(Aligner, method="searchlight"):
     @property
     def searchlights_(self) -> xr.DataArray:
         """(subject, searchlight): how many voxels were fitted, with each one's `centre` id and `n_members`."""
-        state, counts = self._fitted.state, joined(self._fitted.parts, ["n_fitted"])["n_fitted"]
+        state = self._fitted.state
+        counts = joined(self._fitted.parts, ["n_fitted"])["n_fitted"]
         return counts.assign_coords(centre=state["centre"].variable, n_members=state["n_members"].variable)
 
     def sparse_map(self, subject: str) -> csr_array:
@@ -139,16 +140,20 @@ class SearchlightAlignment(Aligner, method="searchlight"):
         check_min_coverage(min_coverage)
         subjects = as_subjects(shared)
         fitted = find_subjects(model.parts, subjects.ids)
-        coverage, own = check_voxels(subjects, fitted, min_coverage), voxel_coords(model, subjects.ids)
-        into, maps = _searchlights_of(model).columns(own), self._maps(subjects.has_time.shape[1])
+        coverage = check_voxels(subjects, fitted, min_coverage)
+        own = voxel_coords(model, subjects.ids)
+        into = _searchlights_of(model).columns(own)
+        maps = self._maps(subjects.has_time.shape[1])
         values = maps.apply(subjects, fitted, into, own["voxel_id"].shape[1], inverse=True)
         coords = _coords(subjects, _DIMS[:2]) | own | {"coverage": ("subject", coverage)}
         marks = mark_rows(replace(subjects, guarded=False), model.parts)  # these are not its voxels
         return noting_marks(xr.DataArray(values, coords | marks.coordinates(), _DIMS, "bold"))
 
     def _to_shared(self, subjects: Subjects, min_coverage: float) -> xr.DataArray:
-        model, n_columns = self._fitted, subjects.coords.sizes["voxel"]
-        fitted, regions = find_subjects(model.parts, subjects.ids), _searchlights_of(model)
+        model = self._fitted
+        n_columns = subjects.coords.sizes["voxel"]
+        fitted = find_subjects(model.parts, subjects.ids)
+        regions = _searchlights_of(model)
         coverage = check_voxels(subjects, fitted, min_coverage)
         both = zip(
             regions.columns(subjects.coords), regions.columns(voxel_coords(model, subjects.ids)), strict=True
@@ -191,7 +196,8 @@ class SearchlightAlignment(Aligner, method="searchlight"):
         return place(voxel_id, structures, float(self.radius), float(self.spacing or self.radius))
 
     def _with_regions(self, state: xr.Dataset, prepared: Prepared) -> xr.Dataset:
-        regions, members = prepared.regions, prepared.regions.membership
+        regions = prepared.regions
+        members = prepared.regions.membership
         coords = {
             "template_voxel": regions.voxel_id,
             "centre": ("searchlight", regions.ids),
@@ -211,7 +217,9 @@ class SearchlightAlignment(Aligner, method="searchlight"):
     def _checked_part(self, part: xr.Dataset, prepared: Prepared, model: Model) -> xr.Dataset:
         """The part with the voxels that were fitted. Warns of those that could not be."""
         regions, ids = _searchlights_of(model), prepared.subjects.ids
-        members, has_voxel, counts = regions.membership, np.zeros(part["has_voxel"].shape, bool), []
+        members = regions.membership
+        has_voxel = np.zeros(part["has_voxel"].shape, bool)
+        counts = []
         rows = zip(
             has_voxel,
             regions.columns(prepared.subjects.coords),
@@ -247,7 +255,8 @@ def _with_gains_and_weights(state: xr.Dataset, fitted: xr.Dataset) -> xr.Dataset
 
     A ridge shrinks the mapped rows, so a neighbour with a smaller one would drown them. The gain undoes that.
     """
-    slopes, voxels = fetch(fitted["slope"].data), state["member_voxel"].values
+    slopes = fetch(fitted["slope"].data)
+    voxels = state["member_voxel"].values
     total = slopes.sum(axis=0)
     gain = np.count_nonzero(slopes, axis=0) / np.where(total > 0, total, np.inf)
     in_template = np.zeros(state.sizes["template_voxel"], bool)
@@ -263,9 +272,8 @@ def _searchlights_of(model: Model) -> Regions:
         model.state[name].values
         for name in ("template_voxel", "centre", "n_members", "member_voxel", "member_weight")
     )
-    return searchlights(
-        voxel_id, centres, sizes, members, weights * np.repeat(model.state["n_components"].values > 0, sizes)
-    )
+    is_fitted = np.repeat(model.state["n_components"].values > 0, sizes)
+    return searchlights(voxel_id, centres, sizes, members, weights * is_fitted)
 
 
 def _coords(subjects: Subjects, dims: tuple[str, ...]) -> dict[Any, Any]:

@@ -97,8 +97,10 @@ def check_atlas(model: Model, subjects: Subjects) -> None:
     if json.loads(grid)["kind"] == "columns":
         return
     ids, regions = (fetch(first[name].data) for name in ("voxel_id", "voxel_region"))
-    new_regions, moved = fetch(subjects.coords["voxel_region"].data), []
-    grids, rows = subjects.coords["geometry"].values, fetch_rows(subjects.coords["voxel_id"].data)
+    new_regions = fetch(subjects.coords["voxel_region"].data)
+    moved = []
+    grids = subjects.coords["geometry"].values
+    rows = fetch_rows(subjects.coords["voxel_id"].data)
     for subject, own_grid, own in zip(subjects.ids, grids, rows, strict=True):
         common, here, there = np.intersect1d(ids, own, return_indices=True)
         pairs = np.array([regions[here], new_regions[there]])[:, common != PADDING]

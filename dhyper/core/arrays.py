@@ -96,11 +96,13 @@ def join_padded(parts: Sequence[np.ndarray], axis: int = 0, fill: float = 0) -> 
     """Host arrays joined along one axis. Along the others, each is padded to the largest."""
     shape = np.max([part.shape for part in parts], axis=0)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    joined, start = np.full(shape, fill, np.result_type(*parts)), 0
+    joined = np.full(shape, fill, np.result_type(*parts))
+    start = 0
     for part in parts:
         place = [slice(n) for n in part.shape]
-        place[axis] = slice(start, start := start + part.shape[axis])
+        place[axis] = slice(start, start + part.shape[axis])
         joined[tuple(place)] = part
+        start += part.shape[axis]
     return joined
 
 

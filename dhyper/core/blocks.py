@@ -80,7 +80,8 @@ class Stream:
 
     def covering(self, start: int, stop: int) -> list[Any]:
         """The blocks that hold any of the columns from `start` to `stop`."""
-        first, last = bisect_right(self.edges, start) - 1, bisect_left(self.edges, min(stop, self.n_voxels))
+        first = bisect_right(self.edges, start) - 1
+        last = bisect_left(self.edges, min(stop, self.n_voxels))
         return [self.block(index) for index in range(first, last)] if start < stop else []
 
     def holding(self, columns: np.ndarray) -> list[Any]:
@@ -110,7 +111,8 @@ def load_each(blocks: list[Block]) -> Iterator[Array]:
     with ThreadPoolExecutor(1) as reader:
         coming = None
         for block, following in zip_longest(blocks, blocks[1:]):
-            values, coming = [coming.result() if coming else block.load()], None
+            values = [coming.result() if coming else block.load()]
+            coming = None
             if following and not isinstance(values[0], np.ndarray):
                 coming = reader.submit(following.load)
             yield values.pop()  # keep no reference, so that the user can free it
@@ -196,7 +198,8 @@ def fetch_rows(array: Array) -> Iterator[np.ndarray]:
 
 
 def _memory_stream(values: Array, *, durable: bool = False) -> Stream:
-    n_voxels, n_rows = values.shape[-1], max(math.prod(values.shape[:-1]), 1)
+    n_voxels = values.shape[-1]
+    n_rows = max(math.prod(values.shape[:-1]), 1)
     width = block_width(n_rows, n_voxels) if values.ndim > 1 else n_voxels
     if durable and active_client():
         width = min(width, max(DURABLE_BYTES // (8 * n_rows), 1))
@@ -232,8 +235,10 @@ def _dask_streams(array: da.Array, *, stacked: bool) -> list[Stream]:
         if max(chunks[-1]) > 4 * width or 0 in chunks[-1]:
             chunks[-1] = width
     array = array.rechunk(tuple(chunks))
-    keys, widths = list(dask.core.flatten(array.__dask_keys__())), array.chunks[-1]
-    edges, steps = np.cumsum([0, *widths]).tolist(), _own_steps(array, keys)
+    keys = list(dask.core.flatten(array.__dask_keys__()))
+    widths = array.chunks[-1]
+    edges = np.cumsum([0, *widths]).tolist()
+    steps = _own_steps(array, keys)
     as_tasks = cache(lambda: array.to_delayed(optimize_graph=False).ravel())
 
     def block(first: int, index: int) -> Block | Delayed:

@@ -62,7 +62,8 @@ def route_of(
 
     The data's shape decides, so that no result depends on the workers.
     """
-    n, block = n_rows, min(block_bytes(n_rows), 3 * 4 * n_rows * n_voxels)
+    n = n_rows
+    block = min(block_bytes(n_rows), 3 * 4 * n_rows * n_voxels)
     route = Route("gram", n, block + square_bytes(n), 4 * n * n)
     if n_voxels < n:
         route = Route("voxels", n_voxels, block + factor_bytes(n, n_voxels), 8 * n * n_voxels)
@@ -129,7 +130,8 @@ def decompose(
     size = max(route.summary_bytes for route in routes.values())
     kept = scratch.keep(summaries, size, "Decomposing subjects", name=tokenize(columns, routes, rows))
     widths = np.array([[routes[index].rank] for index in order])
-    ids, run = [subjects.ids[index] for index in order], subjects.coords["run"].values
+    ids = [subjects.ids[index] for index in order]
+    run = subjects.coords["run"].values
     return Group(ids, rows, classes, run, n_voxels[order, None], widths, widths, kept, scratch, np.arange(1))
 
 

@@ -70,7 +70,9 @@ class Driver:
     ) -> None:
         self._method, self._needs, self._subjects = method, needs, subjects
         self._regions, self._schedule = regions, schedule
-        self._frozen, self._new_store, self._key = frozen or {}, new_store, key
+        self._frozen = frozen or {}
+        self._new_store = new_store
+        self._key = key
         places = [int(span[0].numbers[0]) for span in schedule.spans]
         places += [wide.number for wide in schedule.wide]
         step = -(-len(places) // _TREND_PLACES) or 1

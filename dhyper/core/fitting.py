@@ -81,7 +81,8 @@ def inspect_newcomers(job: Job, group: Group, choice: Choice) -> None:
 def _warn_of_low_ranks(job: Job, group: Group, k: np.ndarray) -> None:
     if job.dim == "searchlight" or not job.needs.linear:  # searchlights are small wherever a mask ends
         return
-    low, ids = group.ranks < np.minimum(k, job.needs.most_components), np.array(group.ids, object)
+    low = group.ranks < np.minimum(k, job.needs.most_components)
+    ids = np.array(group.ids, object)
     group.warn(
         low.any(axis=0),
         lambda r: (

@@ -111,7 +111,9 @@ def _far_off(x: np.ndarray) -> np.ndarray:
     centre, usual = _usual(_distinct(x))
     if np.count_nonzero(usual) < _LEAST_VOXELS:
         return np.zeros(len(x), bool)
-    x, centre, usual = x[:, usual > 0], centre[usual > 0], usual[usual > 0]
+    x = x[:, usual > 0]
+    centre = centre[usual > 0]
+    usual = usual[usual > 0]
     departure = (x - centre) / usual
     size = np.abs(departure)
     far = ((size > _FAR_OFF).mean(axis=1) > 0.5) | _many(size > 2 * _FAR_OFF, 0.1)

@@ -57,10 +57,8 @@ class Group:
 
     def select(self, subjects: np.ndarray | None = None, regions: np.ndarray | None = None) -> Self:
         """The subjects and regions at these rising positions."""
-        who, where = (
-            np.ones(n, bool) if chosen is None else np.isin(np.arange(n), chosen)
-            for n, chosen in zip(self.ranks.shape, (subjects, regions), strict=True)
-        )
+        who = _mask(subjects, self.ranks.shape[0])
+        where = _mask(regions, self.ranks.shape[1])
         if who.all() and where.all():
             return self
         if self.scratch:
@@ -131,7 +129,8 @@ class Group:
             return self.each(function, *args)[0]
         # Summaries in files are read one at a time, so a task can take several, and fewer sums travel.
         size = min(-(-len(self.ids) // 8), _SUBJECTS_PER_TASK) if self.scratch.is_used else 1
-        call, args = delayed(_Named(_sum_of, function)), self._shared(args)
+        call = delayed(_Named(_sum_of, function))
+        args = self._shared(args)
         return tasks.tree(sum_up, [call(some, *args) for some in tasks.batches(self.summaries, size)])
 
     def tree(self, combine: Callable[..., Any], parts: list[Later], *args: Any) -> Later:
@@ -163,21 +162,24 @@ class Group:
         return tuple(tasks.share(x) if self.scratch and isinstance(x, np.ndarray) else x for x in args)
 
     def _deferred(self, function: Callable[[Summary], Summary], summary: Kept) -> Kept:
-        return (
-            tasks.built(partial, _on_summary, function, summary)
-            if self.scratch
-            else function(opened(summary))
-        )
+        if self.scratch:
+            return tasks.built(partial, _on_summary, function, summary)
+        return function(opened(summary))
 
 
 class _Named:
     """`wrapper(function, ...)`, which Dask's dashboard shows under the function's name."""
 
     def __init__(self, wrapper: Callable[..., Any], function: Callable[..., Any]) -> None:
-        self._call, self.__name__ = partial(wrapper, function), getattr(function, "__name__", "summary")
+        self._call = partial(wrapper, function)
+        self.__name__ = getattr(function, "__name__", "summary")
 
     def __call__(self, *args: Any) -> Any:
         return self._call(*args)
+
+
+def _mask(positions: np.ndarray | None, n: int) -> np.ndarray:
+    return np.ones(n, bool) if positions is None else np.isin(np.arange(n), positions)
 
 
 def _on_summary(function: Callable[..., Any], summary: Kept, *args: Any) -> Any:

@@ -63,7 +63,8 @@ def gaps(group: Group) -> list[tuple[np.ndarray, Gap]]:
 
 def _lag_one(summary: Summary) -> tuple[np.ndarray]:
     """Roughly, the first lag of `_memory`."""
-    n_rows, present = summary.rows.sum(axis=1)[:, None], summary.rows[:, None]
+    n_rows = summary.rows.sum(axis=1)[:, None]
+    present = summary.rows[:, None]
     products = summary.neighbours[1] * (n_rows / summary.energy)[..., None]
     deviation = np.maximum(products.std(axis=-1, where=present), 1e-30)
     return ((products.mean(axis=-1, where=present) + 1 / n_rows) / deviation,)
@@ -76,7 +77,8 @@ def _memory(summary: Summary, longest: int) -> tuple[np.ndarray, np.ndarray]:
     the less differs, and the smaller the autocorrelation that a fit can exploit. The second array says whether
     the last row resembles the first as neighbours do, which a Fourier filter brings about.
     """
-    rows, n_rows = summary.rows, summary.rows.sum(axis=1)[:, None, None]
+    rows = summary.rows
+    n_rows = summary.rows.sum(axis=1)[:, None, None]
     variance = summary.energy[..., None] / n_rows
     band = summary.band(longest + 1)[..., 1:]
     band = band / namespace(band).astype(summary.beside(variance[..., None]), band.dtype)

@@ -136,7 +136,8 @@ def lags(subjects: list[tuple[Peak, Peak] | None]) -> list[int]:
     shared = (likely.sum(axis=0) >= 4) & (likely.mean(axis=0) > 0.5)
     real = (height > margin) | (shared & (likely | (height > 0.7 * margin)))
     in_time = likely & (np.abs(lag) < 1.5)
-    own, n_others = np.where(in_time, lag, 0), in_time.sum(axis=0) - in_time
+    own = np.where(in_time, lag, 0)
+    n_others = in_time.sum(axis=0) - in_time
     mean, square = ((x.sum(axis=0) - x) / np.maximum(n_others, 1) for x in (own, own**2))
     spread = np.sqrt(np.maximum(square - mean**2, 0))
     least = np.select([n_others >= 4, n_others >= 2], [0.7, 1.5], np.inf)

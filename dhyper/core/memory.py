@@ -48,7 +48,8 @@ def active_workers() -> Workers:
         return Workers(0, local_threads(), MEMORY_LIMIT)
     while not (found := list(client.scheduler_info(n_workers=-1)["workers"].values())):
         client.submit(int, pure=False).result()  # an adaptive cluster starts a worker only for a task
-    n, remote = len(found), not isinstance(client.cluster, LocalCluster)
+    n = len(found)
+    remote = not isinstance(client.cluster, LocalCluster)
     each = [Workers(n, own["nthreads"], own["memory_limit"] or MEMORY_LIMIT // n, remote) for own in found]
     return min(each, key=lambda workers: workers.task_bytes)
 

@@ -167,7 +167,8 @@ def join_arrays(places: list[np.ndarray], choices: list[Choice], n_regions: int)
         given = [
             (place, choice[name]) for place, choice in zip(places, choices, strict=True) if name in choice
         ]
-        shape, kind = np.max([values.shape for _, values in given], axis=0)[1:], given[0][1].dtype
+        shape = np.max([values.shape for _, values in given], axis=0)[1:]
+        kind = given[0][1].dtype
         joined[name] = np.full((n_regions, *shape), blank(name, kind), kind)
         for place, values in given:
             corner: tuple = (place, *map(slice, values.shape[1:]))

@@ -46,7 +46,8 @@ class SearchlightMaps:
         inverse: bool,
     ) -> da.Array:
         """The lazy (subject, time, voxel) array. `into` has each subject's column of every voxel there, or -1."""
-        by_subject, sources = [], self._regions.columns(subjects.coords)
+        by_subject = []
+        sources = self._regions.columns(subjects.coords)
         gains = [share(self._gains[batch.numbers]) for batch in self._batches]
         for index, (own, columns, outputs) in enumerate(zip(fitted, sources, into, strict=True)):
             offset = "inverse_offset" if inverse and own.has("inverse_offset") else "offset"
@@ -68,7 +69,8 @@ class SearchlightMaps:
 
     def template(self) -> da.Array:
         """The lazy (time, voxel) mean of the searchlights' templates, each in its own voxels."""
-        source, n = along_first(self._state["template"].data), self._regions.membership.shape[1]
+        source = along_first(self._state["template"].data)
+        n = self._regions.membership.shape[1]
         terms = [
             delayed(_template_batch)(task_batch, read_entries(source, batch.numbers), to_voxels)
             for batch, task_batch, to_voxels in zip(self._batches, self._sent, self._to_voxels, strict=True)
@@ -79,7 +81,8 @@ class SearchlightMaps:
 
     def sparse(self, own: FittedSubject, n_cells: int) -> csr_array:
         """The weighted sum of one subject's maps, indexed by `voxel_id`."""
-        total, ids = csr_array((n_cells, n_cells), dtype=np.float32), np.asarray(self._regions.voxel_id)
+        total = csr_array((n_cells, n_cells), dtype=np.float32)
+        ids = np.asarray(self._regions.voxel_id)
         arrays = [own.part.arrays[name].data[own.position] for name in ("maps", "has_member")]
         arrays.append(self._state["to_voxels"].data)
         for batch in self._batches:
@@ -167,7 +170,8 @@ def _map_batch(
 
 
 def _template_batch(batch: Batch, template: Read, to_voxels: Read) -> np.ndarray:
-    templates, back = template(), to_voxels() * batch.weights[:, None]
+    templates = template()
+    back = to_voxels() * batch.weights[:, None]
     width = min(templates.shape[2], back.shape[1])
     total = np.zeros((batch.voxels.size, templates.shape[1]), np.float32)
     for regions, members in stacks(batch.sizes, np.arange(batch.ids.size), _STACK_CELLS / templates.shape[1]):

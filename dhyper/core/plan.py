@@ -90,7 +90,8 @@ class Plan:
     def __repr__(self) -> str:
         number, threads, limit, _ = self._workers
         where = f"{number:,} worker{'s' * (number > 1)}" if number else "this process"
-        each, peak = " each" * (number > 1), format_bytes(self.peak_memory) + " per worker" * bool(number)
+        each = " each" * (number > 1)
+        peak = format_bytes(self.peak_memory) + " per worker" * bool(number)
         facts = {
             "Method": self.method,
             "Runs on": f"{where}, with {threads} thread{'s' * (threads > 1)} and {format_bytes(limit)}{each}",
@@ -149,14 +150,17 @@ def plan(
     idle = IDLE_BYTES + cost.library_bytes + (0 if workers.number or new_store else cost.model_bytes)
     steps = pd.DataFrame({step.name: _row(step, workers, idle) for step in cost.steps}).T
     steps = steps.astype(dict.fromkeys(steps.columns.drop("seconds"), int))
-    peak, when, notes = int(steps["peak_memory"].max()), _at_most(steps["peak_memory"]), cost.notes
+    peak = int(steps["peak_memory"].max())
+    when = _at_most(steps["peak_memory"])
+    notes = cost.notes
     if workers.number and peak > workers.memory_limit:
         notes += (f"Workers may run out of memory {when}. Give them more, or fewer threads.",)
     elif peak > PAUSE * workers.memory_limit:
         tight = "Workers may pause, and spill to disk." if workers.number else "Threads cannot spill to disk."
         notes += (f"Memory is tight {when}. {tight}",)
     passes, bytes_read = (int(steps[name].sum()) for name in ("passes", "bytes_read"))
-    method, seconds = " ".join(repr(estimator).split()), float(steps["seconds"].sum())
+    method = " ".join(repr(estimator).split())
+    seconds = float(steps["seconds"].sum())
     return Plan(method, passes, bytes_read, peak, int(cost.model_bytes), seconds, steps, notes, workers)
 
 
@@ -254,10 +258,14 @@ class Reading:
         subjects, voxels = self.subjects, np.concatenate(wanted)
         task = np.repeat(np.arange(len(wanted)), [own.size for own in wanted])
         places = regions.columns(subjects.coords) if regions and regions.overlap else repeat(None)
-        masks, rows, last = fetch_rows(subjects.coords["has_voxel"].data), [], None
+        masks = fetch_rows(subjects.coords["has_voxel"].data)
+        rows = []
+        last = None
         for source, present, place in zip(subjects.data, masks, places, strict=False):
-            if (layout := (source.edges, present.tobytes(), place is None or place.tobytes())) != last:
-                columns, widths = voxels if place is None else place[voxels], np.diff(source.edges)
+            layout = source.edges, present.tobytes(), place is None or place.tobytes()
+            if layout != last:
+                columns = voxels if place is None else place[voxels]
+                widths = np.diff(source.edges)
                 used = (columns >= 0) & present[columns]
                 taken = np.zeros((len(wanted), widths.size), bool)
                 taken[task[used], np.searchsorted(source.edges, columns[used], "right") - 1] = True
@@ -331,28 +339,38 @@ def alignment_cost(prepared: "Prepared", reading: Reading, guard: Step, *, store
 
 def _small_regions(prepared: "Prepared", reading: Reading, stored: bool) -> Step:
     """A task for each span and group; or, where there are several groups, one in each of two passes."""
-    schedule, regions, needs = prepared.schedule, prepared.source.regions, prepared.needs
+    schedule = prepared.schedule
+    regions = prepared.source.regions
+    needs = prepared.needs
     numbers = [np.concatenate([batch.numbers for batch in span]) for span in schedule.spans]
-    small, n_groups, n = np.concatenate(numbers), len(schedule.groups), len(schedule.groups[0])
-    passes, n_times = min(n_groups, 2), prepared.source.subjects.has_time.shape[1]
+    small = np.concatenate(numbers)
+    n_groups = len(schedule.groups)
+    n = len(schedule.groups[0])
+    passes = min(n_groups, 2)
+    n_times = prepared.source.subjects.has_time.shape[1]
     wanted = [np.unique(prepared.regions.membership[own].indices) for own in numbers]
     read = passes * reading.of(wanted, prepared.regions).sum()
 
     sizes = regions.sizes[small].astype(float)
     widths = np.minimum(sizes, n_times) if needs.linear else np.full(sizes.size, float(n_times))
-    cells, k = n_groups * n * n_times * sizes, np.minimum(needs.most_components, widths)
+    cells = n_groups * n * n_times * sizes
+    k = np.minimum(needs.most_components, widths)
     solving, tuning = _learning_flops(needs, n, n_times, widths)
     n_tuned = small.size if regions.tuned_as is None else np.unique(regions.tuned_as[small]).size
     flops = cells @ (passes * widths + 4 * k) + n_groups * solving.sum() + n_tuned * tuning.mean()
-    n_tasks, held = passes * n_groups * len(numbers), 0 if stored else schedule.model_bytes
+    n_tasks = passes * n_groups * len(numbers)
+    held = 0 if stored else schedule.model_bytes
     copied = 4 * _COPIES_PER_REGION * passes * cells.sum()
     return Step("Fitting regions", schedule.task_bytes, n_tasks, held, passes, read, flops, copied)
 
 
 def _wide_regions(prepared: "Prepared", reading: Reading, stored: bool) -> list[Step]:
     """Each region's first pass, and its template."""
-    subjects, needs, wide = prepared.source.subjects, prepared.needs, prepared.schedule.wide
-    (n_subjects, n_times), workers = subjects.has_time.shape, active_workers()
+    subjects = prepared.source.subjects
+    needs = prepared.needs
+    wide = prepared.schedule.wide
+    n_subjects, n_times = subjects.has_time.shape
+    workers = active_workers()
     reads = reading.of([prepared.regions.voxels(region.number) for region in wide])
     read = summing = learning = 0.0
     with task_needs() as needed:  # the figures by which the method would refuse the fit
@@ -373,12 +391,11 @@ def _wide_regions(prepared: "Prepared", reading: Reading, stored: bool) -> list[
     summary, task = max(route.summary_bytes for route in routes), max(route.task_bytes for route in routes)
     # Summaries, and what is derived from them, go to files if they are large and the workers share a folder.
     kept = min(3 * n_subjects * summary, math.inf if workers.remote and not stored else 2 * IN_MEMORY_BYTES)
-    n_spans, sums = len(subjects.data[0].spans(SPAN_VOXELS)), 2 * summary * max(workers.number, 1)
+    n_spans = len(subjects.data[0].spans(SPAN_VOXELS))
+    sums = 2 * summary * max(workers.number, 1)
     first, second = kept + _waiting(n_spans) * sums, kept + _waiting(n_subjects) * sums
-    passes, n_tasks = (
-        max(route.passes for route in routes),
-        len(routes) * (3 + needs.rounds + 8 * needs.tunes),
-    )
+    passes = max(route.passes for route in routes)
+    n_tasks = len(routes) * (3 + needs.rounds + 8 * needs.tunes)
     return [
         Step("Decomposing subjects", task, len(routes) * n_spans, first, passes, read, summing),
         Step("Learning the template", max(needed), n_tasks, second, flops=learning),
@@ -387,11 +404,9 @@ def _wide_regions(prepared: "Prepared", reading: Reading, stored: bool) -> list[
 
 def _maps(prepared: "Prepared", reading: Reading, stored: bool) -> Step:
     """The model's arrays are filled a piece at a time. Wide regions are read again for that, all in one pass."""
-    size, wide, (n_subjects, n_times) = (
-        prepared.schedule.model_bytes,
-        prepared.schedule.wide,
-        prepared.source.subjects.has_time.shape,
-    )
+    size = prepared.schedule.model_bytes
+    wide = prepared.schedule.wide
+    n_subjects, n_times = prepared.source.subjects.has_time.shape
     piece = min(size / n_subjects, GATHER_BYTES / 2)
     # Without a store, results wait for the client, and are copied as they are sent.
     held = 0 if stored else 2 * min(GATHER_BYTES * active_workers().number, size)
@@ -401,7 +416,8 @@ def _maps(prepared: "Prepared", reading: Reading, stored: bool) -> Step:
     if not wide:
         return step
     voxels = np.concatenate([prepared.regions.voxels(region.number) for region in wide])
-    task, read = step.task_bytes + reading.task_bytes, reading.of([voxels]).sum()
+    task = step.task_bytes + reading.task_bytes
+    read = reading.of([voxels]).sum()
     flops = size / 4 * n_times * voxels.size / prepared.regions.sizes.sum()
     return step._replace(task_bytes=task, passes=1, bytes_read=read, flops=flops)
 
@@ -409,7 +425,8 @@ def _maps(prepared: "Prepared", reading: Reading, stored: bool) -> Step:
 def _learning_flops(needs: Needs, n_subjects: int, n_times: int, widths: Array) -> tuple[Array, Array]:
     """For regions whose summaries have these `widths`: the work of the template and weights, and that of tuning."""
     k = np.minimum(needs.most_components, widths) * 1.0
-    decomposing, applying = _eigen_flops(widths) + 2.0 * n_times * widths**2, 4 * n_times * k * (widths + k)
+    decomposing = _eigen_flops(widths) + 2.0 * n_times * widths**2
+    applying = 4 * n_times * k * (widths + k)
 
     def merging(n: int) -> Array:
         side = np.minimum(n * widths, n_times) * 1.0

@@ -38,7 +38,8 @@ def _draw(step: str, done: int, total: int) -> None:
     if bar is None or not done:
         if bar is not None:
             bar.close()
-        _bar.set(bar := tqdm(desc=step, total=total, leave=False, delay=_QUIET_SECONDS))
+        bar = tqdm(desc=step, total=total, leave=False, delay=_QUIET_SECONDS)
+        _bar.set(bar)
     bar.update(done - bar.n)
     if done == total:
         bar.close()

@@ -42,7 +42,9 @@ class Scratch:
     """Where one fit keeps its summaries, as a context manager. `folder` is one that all workers can see."""
 
     def __init__(self, folder: Location | None = None) -> None:
-        self._folder, self._resumable, self._stack = folder, folder is not None, ExitStack()
+        self._folder = folder
+        self._resumable = folder is not None
+        self._stack = ExitStack()
         self.room = IN_MEMORY_BYTES  # for one set of summaries that is not in files
         self.is_used = False  # whether any are in files
 

@@ -40,7 +40,8 @@ def place(voxel_id: np.ndarray, structures: list[Structure], radius: float, spac
         centres.append(centre)
         members.append(near.astype(np.int32))
         weights.append(np.maximum(1 - distances / radius, 0))
-        if (room := room - near.size) < 0:
+        room -= near.size
+        if room < 0:
             raise TooLargeError(
                 f"Searchlights of {radius:g} mm, {spacing:g} mm apart, overlap too much to be kept in memory. "
                 "Use a smaller radius or a wider spacing."
@@ -53,7 +54,8 @@ def place(voxel_id: np.ndarray, structures: list[Structure], radius: float, spac
 
     points = np.concatenate([structure.points for structure in structures])[centres]
     together = _bisect(np.arange(size.size), points, -(-size.size // _TUNED_TOGETHER))
-    order, starts = np.concatenate(together), np.cumsum([0, *map(len, together)])
+    order = np.concatenate(together)
+    starts = np.cumsum([0, *map(len, together)])
     tuned_as = np.repeat(starts[:-1] + [size[own].argmax() for own in together], np.diff(starts))
     member, weight = (np.concatenate([each[i] for i in order]) for each in (members, weights))
     return searchlights(voxel_id, voxel_id[centres][order], size[order], member, weight, tuned_as)
@@ -136,7 +138,8 @@ def _steps(mesh: Mesh) -> csr_array:
     first, second, apex = corners.T
     edge, side = points[second] - points[first], points[apex] - points[first]
     length = np.maximum(np.linalg.norm(edge, axis=1), 1e-9)
-    along, height = (edge * side).sum(axis=1) / length, np.linalg.norm(np.cross(edge, side), axis=1) / length
+    along = (edge * side).sum(axis=1) / length
+    height = np.linalg.norm(np.cross(edge, side), axis=1) / length
 
     # Unfold each pair into a plane, and keep it if the line between the apexes crosses the shared edge.
     a = np.flatnonzero((corners[1:, :2] == corners[:-1, :2]).all(axis=1) & (apex[1:] != apex[:-1]))
@@ -147,7 +150,8 @@ def _steps(mesh: Mesh) -> csr_array:
     across = np.hypot(along[a] - along[b], span)[straight]
 
     ends = np.hstack([[first, second], [apex[a[straight]], apex[b[straight]]]])
-    ends, lengths = np.hstack([ends, ends[::-1]]), np.tile(np.concatenate([length, across]), 2)
+    ends = np.hstack([ends, ends[::-1]])
+    lengths = np.tile(np.concatenate([length, across]), 2)
     order = np.argsort(lengths, kind="stable")
     shortest = order[np.unique((ends[0] * n + ends[1])[order], return_index=True)[1]]
     return csr_array((lengths[shortest], tuple(ends[:, shortest].astype(np.int32))), shape=(n, n))

@@ -265,7 +265,9 @@ class _BatchFitter:
         return usable, [(int(self._batch.numbers[region]), text) for region, text in warnings]
 
     def _stacks(self, marked: np.ndarray, given: Arrays | None) -> Iterator[_Stack]:
-        job, sizes, chosen = self._job, self._batch.sizes, np.flatnonzero(marked)
+        job = self._job
+        sizes = self._batch.sizes
+        chosen = np.flatnonzero(marked)
         keys = [self._has.T, sizes < job.run.size]
         if given is not None and "template" in given:
             keys.append(np.isfinite(given["template"][..., 0]))

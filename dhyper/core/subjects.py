@@ -279,7 +279,8 @@ def _voxel_numbers(labels: xr.Variable) -> xr.Variable:
 
 def _from_plain(arrays: dict[str, Array]) -> Subjects:
     widths = np.array([array.shape[1] for array in arrays.values()])
-    n_times, columns = next(iter(arrays.values())).shape[0], np.arange(widths.max(), dtype="int32")
+    n_times = next(iter(arrays.values())).shape[0]
+    columns = np.arange(widths.max(), dtype="int32")
     has_voxel = np.zeros((len(arrays), columns.size), bool)
     has_time, ids, checksums = [], [], []
     for index, (_, found) in enumerate(survey(arrays)):

@@ -42,7 +42,8 @@ class _Part(NamedTuple):
 def plain_arrays(data: Any, *, ragged: bool = False) -> dict[str, Array]:
     """Check `{subject: array}` or a list of arrays, and key it by id as text."""
     if isinstance(data, Mapping):
-        ids, arrays = [str(subject) for subject in data], list(data.values())
+        ids = [str(subject) for subject in data]
+        arrays = list(data.values())
     elif isinstance(data, list | tuple) or (is_array_api_obj(data) and data.ndim == 3):
         arrays = (
             list(data) if isinstance(data, list | tuple) else [data[i, ...] for i in range(data.shape[0])]
@@ -151,7 +152,8 @@ def _surveys(
     """One pass over some subjects, without the rows whose `faults` are known."""
     results = []
     for subject, array in arrays.items():
-        source, absent = stream(array), tuple(np.flatnonzero(faults.get(subject, [])).tolist())
+        source = stream(array)
+        absent = tuple(np.flatnonzero(faults.get(subject, [])).tolist())
         hashed = tuple(evenly(source.n_voxels).tolist())
         parts = [
             delayed(_survey_span)(source.blocks(span), tuple(runs), hashed, absent)

@@ -85,7 +85,8 @@ def lazy_array(
     name: str, blocks: np.ndarray, chunks: tuple[tuple[int, ...], ...], dtype: DTypeLike
 ) -> da.Array:
     """A Dask array, from a grid of tasks that give its blocks."""
-    name, whole = f"{name}-{uuid4().hex}", delayed(list(blocks.flat))
+    name = f"{name}-{uuid4().hex}"
+    whole = delayed(list(blocks.flat))
     layer: dict[Any, Any] = {(name, *index): block.key for index, block in np.ndenumerate(blocks)}
     graph = HighLevelGraph.from_collections(name, layer, dependencies=[whole])
     # As one layer, since Dask's optimisations take time for each.

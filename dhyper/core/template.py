@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,9 @@ TOLERANCE, _MOST_STEPS = 1e-6, 1000
 USUAL_STEPS = 30  # of `refine_whitened`
 _PRECISION = 1e-12
 
+State = TypeVar("State")  # what `iterate` refines: a template, alone or with more
+_Progress = tuple[State, np.ndarray]  # and a mask of the regions that are done
+
 
 def shared_template(group: Group, penalty: Penalty, k: np.ndarray, rank: int | None = None) -> np.ndarray:
     """G, the top k left singular vectors of [Z_1 ... Z_S], as (region, time, component).
@@ -30,9 +33,8 @@ def shared_template(group: Group, penalty: Penalty, k: np.ndarray, rank: int | N
 
 def later_template(group: Group, penalty: Penalty, k: np.ndarray, rank: int | None) -> Later:
     """`shared_template`, to be computed together with other calls."""
-    return group.call(
-        template_of_factor, shared_factor(group, penalty, k, rank, group.counts), k, group.counts
-    )
+    factor = shared_factor(group, penalty, k, rank, group.counts)
+    return group.call(template_of_factor, factor, k, group.counts)
 
 
 def shared_factor(
@@ -111,11 +113,10 @@ def merge_factors(factors: list[Array], most: int) -> Array:
 
 def _root(total: Array, k: np.ndarray, iterate: bool) -> np.ndarray:
     most = int(k.max())
-    values, vectors = (
-        leading_eigen(total, most, precision=_PRECISION)
-        if iterate
-        else eigen(total, most=most, precision=_PRECISION)
-    )
+    if iterate:
+        values, vectors = leading_eigen(total, most, precision=_PRECISION)
+    else:
+        values, vectors = eigen(total, most=most, precision=_PRECISION)
     return first_columns(to_host(vectors * values[:, None, :] ** 0.5), k)
 
 
@@ -154,32 +155,36 @@ def _whitening(summary: Summary, template: np.ndarray, target: Array, smoothed: 
 
 def iterate(
     group: Group,
-    start: Any,
+    start: State,
     contribute: Callable[..., Any],
-    update: Callable[[Any, Any], tuple[Any, np.ndarray]],
+    update: Callable[[State, Any], _Progress[State]],
     *args: Any,
     most: int,
-) -> tuple[Any, np.ndarray]:
+) -> _Progress[State]:
     """Repeat `state, done = update(state, sum of contribute(summary, state, *args))`, until every region is done.
 
     It gives both. Several steps share a graph, and those after the last one do nothing.
     """
-    progress, steps = (start, np.zeros(group.regions.size, bool)), 0
+    progress = (start, np.zeros(group.regions.size, bool))
+    steps = 0
     while not progress[1].all() and steps < most:
         [current] = group.keep([group.call(tuple, progress)], "Refining the template")
-        for _ in range(n := min(_STEPS_PER_GRAPH, most - steps)):
-            current = group.call(
-                _advance, current, group.sum(_contribute, current, contribute, *args), update
-            )
-        [progress], steps = group.compute([current], "Refining the template"), steps + n
+        n_steps = min(_STEPS_PER_GRAPH, most - steps)
+        for _ in range(n_steps):
+            total = group.sum(_contribute, current, contribute, *args)
+            current = group.call(_advance, current, total, update)
+        [progress] = group.compute([current], "Refining the template")
+        steps += n_steps
     return progress
 
 
-def _contribute(summary: Summary, progress: Any, contribute: Callable[..., Any], *args: Any) -> Any:
+def _contribute(summary: Summary, progress: _Progress, contribute: Callable[..., Any], *args: Any) -> Any:
     return 0 if progress[1].all() else contribute(summary, progress[0], *args)
 
 
-def _advance(progress: Any, total: Any, update: Callable[[Any, Any], tuple[Any, np.ndarray]]) -> Any:
+def _advance(
+    progress: _Progress[State], total: Any, update: Callable[[State, Any], _Progress[State]]
+) -> _Progress[State]:
     return progress if progress[1].all() else update(progress[0], total)
 
 
@@ -200,10 +205,8 @@ def has_settled(old: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 def refine_whitened(spectra: Group, start: np.ndarray, penalty: Penalty) -> np.ndarray:
     """The template under the subject constraint, from that under the template constraint."""
-    first, update = (
-        _Momentum(start, start, np.zeros(len(start))),
-        partial(_accelerated_update, spectra.counts),
-    )
+    first = _Momentum(start, start, np.zeros(len(start)))
+    update = partial(_accelerated_update, spectra.counts)
     state, done = iterate(spectra, first, _whitened_fit, update, penalty, most=_MOST_STEPS)
     spectra.warn(
         ~done,
@@ -234,6 +237,5 @@ def _accelerated_update(
     new, done = mean_update(counts, state.ahead, total)
     step = new - state.template
     streak = (state.streak + 1) * (((new - state.ahead) * step).sum(axis=(1, 2)) > 0)
-    return _Momentum(
-        new, new + (np.maximum(streak - 1, 0) / (streak + 2))[:, None, None] * step, streak
-    ), done
+    momentum = np.maximum(streak - 1, 0) / (streak + 2)
+    return _Momentum(new, new + momentum[:, None, None] * step, streak), done

@@ -134,7 +134,9 @@ def second_pass(
 def _maps_of_block(x: Array, weights: np.ndarray, k: int, rows: np.ndarray) -> Arrays:
     there = like(weights, x, cast=False)
     products = to_host(there.T @ cast(x, there)).T
-    maps, patterns, mean = products[:, : -k - 1], products[:, -k - 1 : -1], products[:, -1].astype(float)
+    maps = products[:, : -k - 1]
+    patterns = products[:, -k - 1 : -1]
+    mean = products[:, -1].astype(float)
     if not maps.shape[1]:  # the model keeps the centred rows themselves
         maps = np.zeros((len(mean), rows.size), np.float32)
         maps[:, rows] = (to_host(x) - mean).T * (weights[:, -1] > 0)
