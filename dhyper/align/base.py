@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
+from uuid import uuid4
 
 import dask.array as da
 import numpy as np
@@ -13,11 +14,12 @@ from dask.tokenize import tokenize
 from dask.utils import format_bytes
 from sklearn.base import clone
 
+import dhyper
 from dhyper._version import __version__
 from dhyper.align.voxels import study_voxels, voxel_coords, voxel_fields, with_part
 from dhyper.core.apply import by_region, to_voxels
 from dhyper.core.driver import Driver, Fit, warn_of_regions
-from dhyper.core.estimator import StoredEstimator, revived_parameters
+from dhyper.core.estimator import StoredEstimator, check_parameters, revived_parameters
 from dhyper.core.lags import check_lags
 from dhyper.core.memory import client_budget
 from dhyper.core.method import Needs
@@ -144,7 +146,8 @@ class Aligner(Registered, StoredEstimator):
         prepared = _read_if_small(prepared)
         seen = seen_rows(prepared.subjects)  # before the long work, since it refuses one person under two ids
 
-        fit = _driver(prepared, new_store=new_store, key=tokenize(settings)).run(self._not_kept)
+        key = tokenize(settings, _code_key(prepared.method))
+        fit = _driver(prepared, new_store=new_store, key=key).run(self._not_kept)
 
         state = prepared.method._state(prepared.subjects, fit.common)
         if fit.trends:
@@ -208,6 +211,7 @@ class Aligner(Registered, StoredEstimator):
             )
         subjects = method._rows_to_fit(subjects)
         needs = method.check(subjects)
+        check_parameters(method)
         regions = self._regions(subjects, None)
         source = (
             method._source(subjects, regions, None) if reading else method._unread_source(subjects, regions)
@@ -357,6 +361,16 @@ def _key(prepared: Prepared) -> str:
     members = prepared.source.regions.membership
     named = [subjects.coords[name].data for name in ("voxel_id", "run")]
     return tokenize(subjects.token(), named, subjects.classes, members.indptr, members.indices, __version__)
+
+
+def _code_key(method: "BaseAligner") -> str:
+    """What stands for a method's code in the names of its checkpoints.
+
+    A user's code is known only by what it makes of the data. So it runs again in every fit, as a feature map
+    does, and only the summaries of wide regions are resumed.
+    """
+    kind = type(method)
+    return __version__ if getattr(dhyper, kind.__name__, None) is kind else uuid4().hex
 
 
 def check_model_size(

@@ -8,12 +8,12 @@ import xarray as xr
 
 from dhyper.align.base import Aligner, Source
 from dhyper.align.rows import check_rows, common_labels, shared_rows, template_rows
-from dhyper.align.voxels import of_region, voxel_coords
+from dhyper.align.voxels import in_fitted_region, of_region, voxel_coords
 from dhyper.core.apply import to_components
 from dhyper.core.holdout import information
 from dhyper.core.method import Method, is_linear
 from dhyper.core.regions import Regions
-from dhyper.core.subjects import Subjects
+from dhyper.core.subjects import Data, Labels, Subjects
 from dhyper.errors import InputError
 from dhyper.store.model import Model, joined
 
@@ -68,6 +68,16 @@ class BaseAligner(Aligner, Method):
         table = state["tuning"].dropna("candidate", how="all").values.astype(float)
         coords = {"ridge": state["candidate_ridges"].values, "component": np.arange(table.shape[1])}
         return xr.DataArray(table, coords, name="tuning").assign_coords(score=("ridge", information(table)))
+
+    def add_subjects(self, X: Data, y: Labels = None) -> Self:
+        """Calibrate new people against the template, which does not change, nor does anyone else's map.
+
+        Rows of a study are matched to a template over time by run name and place in the run; others are not used.
+        One of a piecewise model's `estimators_` uses just the voxels of its region.
+        """
+        if "fitted_region" in self._fitted.state:
+            X = in_fitted_region(self._fitted, X, self._as_subjects(X, y, self._method))
+        return super().add_subjects(X, y)
 
     def _unfitted_method(self) -> Self:
         return self

@@ -12,11 +12,13 @@ import xarray as xr
 
 from dhyper.core.arrays import by_kind
 from dhyper.core.blocks import fetch, fetch_rows
-from dhyper.core.subjects import Subjects
+from dhyper.core.regions import atlas_of
+from dhyper.core.subjects import Data, Subjects
 from dhyper.errors import InputError, listing, warn
 from dhyper.store.geometry import same_grid
 from dhyper.store.model import Model, joined
 from dhyper.store.schema import PADDING
+from dhyper.store.select import select
 
 _FIELDS = ("space_id", "geometry", "has_voxel", "voxel_id")
 
@@ -119,7 +121,8 @@ def of_region(model: Model, region: int) -> Model:
     position = int(np.searchsorted(model.state["region"].values, region))
     place = {"region": position, "component": slice(int(model.state["n_components"][position]))}
     table = {name: model.state[name].variable for name in ("region", "region_name") if name in model.state}
-    state = model.state.drop_vars(table).isel(place, missing_dims="ignore").assign_coords(table).compute()
+    state = model.state.drop_vars(table).isel(place, missing_dims="ignore").compute()
+    state = state.assign_coords(table).assign_coords(fitted_region=region)
     parts = []
     for part in model.parts:
         inside = np.array([own == region for own in fetch_rows(part["voxel_region"].data)])
@@ -133,3 +136,19 @@ def of_region(model: Model, region: int) -> Model:
             )
             parts.append(own.compute(scheduler="synchronous"))
     return Model(model.settings | {"one_layout": True}, state, parts, None, model.live)
+
+
+def in_fitted_region(model: Model, X: Data, subjects: Subjects) -> Data:
+    """The part of X, which holds these subjects, that lies in the region of a model from `of_region`."""
+    region = int(model.state["fitted_region"])
+    if fetch(subjects.coords["voxel_region"].data).any():
+        atlas_of(subjects, "add_subjects")
+        check_atlas(model, subjects)
+        return select(X, regions=region)
+    width = max(part.sizes["voxel"] for part in model.parts)
+    if subjects.n_voxels.max() > width:
+        raise InputError(
+            f"This aligner is of region {region}, which has {width:,} voxels. The new subjects have more, and no "
+            "atlas that says which to use. Make a study with atlas=, or with from_arrays(..., region=...)."
+        )
+    return X

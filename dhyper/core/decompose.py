@@ -1,6 +1,6 @@
 """The first pass over a wide region: each subject's voxels stream through tasks into its summary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,6 +108,7 @@ def decompose(
     """The group of the subjects at the positions in `routes`, in some rising columns or all.
 
     `n_voxels` says how many of those each subject has. The group's ranks are only bounds, until `inspect` has run.
+    A subject who is constant in all columns is refused. One who is so in some has a summary with no energy.
     """
     order = sorted(routes, key=subjects.ids.__getitem__)
     rows, classes = subjects.has_time[order], subjects.classes[order]
@@ -124,7 +125,8 @@ def decompose(
             energy=np.ones((1, 1)),
         )
         summary = _summary(subjects, index, routes[index], share(about), ends, wanted)
-        summaries.append(delayed(checked_scale)(summary, [subjects.ids[index]]))
+        check = checked_scale if columns is None else _checked_unless_constant
+        summaries.append(delayed(check)(summary, [subjects.ids[index]]))
     if subjects.data[0].on_card:
         scratch.room = card_budget()
     size = max(route.summary_bytes for route in routes.values())
@@ -166,8 +168,18 @@ def _sum_present(parts: list[Any]) -> Any:
     return sum_up(present) if present else None
 
 
+def _blocks(reader: BlockReader, columns: np.ndarray | None) -> Iterator[Array]:
+    return map(_zero_if_constant, reader.only(columns).levelled())
+
+
+def _zero_if_constant(x: Array) -> Array:
+    """The round-off of centring a constant block would pass for data. Two rows clear almost any other block."""
+    xp = namespace(x)
+    return xp.zeros_like(x) if xp.all(x[-1, :] == x[0, :]) and xp.all(x == x[:1, :]) else x
+
+
 def _products(reader: BlockReader, columns: np.ndarray | None) -> Array:
-    return inner_products(reader.only(columns).levelled())
+    return inner_products(_blocks(reader, columns))
 
 
 def _from_products(products: Array, about: Summary) -> Summary:
@@ -177,7 +189,7 @@ def _from_products(products: Array, about: Summary) -> Summary:
 
 
 def _voxel_side(reader: BlockReader, columns: np.ndarray | None, about: Summary) -> Summary:
-    blocks = list(reader.only(columns).levelled())
+    blocks = list(_blocks(reader, columns))
     x = spread(centred(double(namespace(blocks[0]).concat(blocks, axis=1))), reader.rows, 0)[None, None, ...]
     return about.in_form(Factor, x, energy=to_host(squares(x)))
 
@@ -187,7 +199,7 @@ def _random_probe(n_rows: int, width: int) -> np.ndarray:
 
 
 def _sketch(reader: BlockReader, columns: np.ndarray | None, probe: np.ndarray) -> tuple[Array, float] | None:
-    image, energy = sketch(reader.only(columns).levelled(), probe)
+    image, energy = sketch(_blocks(reader, columns), probe)
     return None if isinstance(image, float) else (image, energy)
 
 
@@ -203,6 +215,10 @@ def _from_sketch(probe: np.ndarray, sketched: tuple[Array, float], rank: int, ab
     values, basis = left_singular(image @ (vectors * to_power(values, -0.5)), most=rank, precision=GRAM_NOISE)
     basis = spread(basis, about.rows[0], 0)[None, None, ...]
     return about.in_form(Spectrum, basis, values=values[None, None, ...], energy=np.full((1, 1), energy))
+
+
+def _checked_unless_constant(summary: Summary, ids: list[str]) -> Summary:
+    return checked_scale(summary, ids) if summary.energy.any() else summary
 
 
 def checked_scale(summary: Summary, ids: list[str]) -> Summary:

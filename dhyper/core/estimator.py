@@ -69,6 +69,26 @@ class PerSubjectEstimator(StoredEstimator):
         return list(map(str, self._part["subject"].values))
 
 
+def check_parameters(estimator: StoredEstimator) -> None:
+    """Refuse a parameter that a model could not keep as JSON."""
+    for name, value in as_settings(estimator)["parameters"].items():
+        if not _is_plain(value):
+            raise InputError(
+                f"The parameter {name} of {type(estimator).__name__} is {value!r}, which a model cannot store. "
+                "It may be a number, text, True, False or None, or a tuple of those, or a dict of them with text "
+                "for keys. For a function, take its name and look it up."
+            )
+
+
+def _is_plain(value: object) -> bool:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(each) for key, each in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)
+
+
 def as_settings(estimator: StoredEstimator) -> dict[str, Any]:
     """An unfitted estimator in JSON's terms, to be stored as a parameter of another."""
     parameters = estimator.get_params(deep=False) | estimator._stored_parameters()
@@ -78,11 +98,11 @@ def as_settings(estimator: StoredEstimator) -> dict[str, Any]:
 def revived_parameters(kind: type, stored: Mapping[str, Any], feature_map: Callable | None) -> dict[str, Any]:
     """The reverse of `as_settings`, with the code that a store does not hold."""
     parameters = {name: tuple(each) if isinstance(each, list) else each for name, each in stored.items()}
-    if inner := stored.get("estimator"):
+    if isinstance(inner := stored.get("estimator"), Mapping):
         inner_kind = estimator_class(inner["class"])
         inner_parameters = revived_parameters(inner_kind, inner["parameters"], feature_map)
         parameters["estimator"] = inner_kind(**inner_parameters)
-    elif "feature_map" in parameters:
+    elif "feature_map" in stored and stored["feature_map"] is None:
         parameters["feature_map"] = feature_map
     elif feature_map is not None:
         raise InputError(f"A {kind.__name__} takes no feature_map.")

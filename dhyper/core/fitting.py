@@ -1,6 +1,6 @@
 """The steps that a method takes on one group of subjects, whether its regions are small or wide."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,9 +11,26 @@ from dhyper.core.group import Group
 from dhyper.core.inspection import inspect
 from dhyper.core.method import Choice, Method, Needs, Solution, Weights, as_solution
 from dhyper.errors import InputError, listing
+from dhyper.store.schema import DERIVED_FIELDS, FIELDS
 
 Arrays = dict[str, np.ndarray]
 LEFT_OUT = "Too few subjects have a voxel that varies here, so the region is left out."
+
+# What a method may not call an array of its own.
+_RESERVED = {
+    *("factor", "counts", "weights", "trends", "used", "anatomy"),  # passed between tasks
+    *("about", "regions", "slots"),  # in checkpoints
+    *("template", "maps", "patterns", "mean", "offset", "inverse_offset"),  # in every model
+    *("settings", "signature", "data_set", "fitted_region"),
+    *("subject", "time", "voxel", "region", "component", "class", "candidate", "candidate_ridge"),  # axes
+    *("searchlight", "member", "centre", "n_members", "member_voxel", "member_weight", "has_member"),
+    *("template_voxel", "to_voxels", "slope", "gain", "n_fitted"),
+    *("feature", "byte", "mark", "has_feature", "feature_region", "n_features", "input_mean"),
+    *("map_state", "map_bytes", "map_fingerprint"),
+    *FIELDS,
+    *DERIVED_FIELDS,
+}
+_GUARD_PREFIXES = ("seen_", "sample_")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +54,7 @@ def solve(job: Job, group: Group, given: Choice | None = None) -> tuple[Choice, 
     """What a method chooses for a group, unless that is `given`, and the template that it then finds."""
     group, choice = choose(job, group, given)
     solution = as_solution(job.method.solve(group, choice))
+    check_names(solution.found)
     choice = choice | solution.found
     k, asked = choice["n_components"], job.needs.components
     if asked and job.dim is None and k[0] < asked:
@@ -68,7 +86,21 @@ def choose(job: Job, group: Group, given: Choice | None) -> tuple[Group, Choice]
             f"{group.ids[(group.ranks[:, 0] == most).argmax()]!r} have numerical rank {most}. Ask for no more than "
             "that; or standardize, if a few voxels drown the others."
         )
-    return group, job.method.choose(group)
+    choice = job.method.choose(group)
+    check_names(choice)
+    return group, choice
+
+
+def check_names(names: Iterable[str], chosen: Container[str] = ()) -> None:
+    """Refuse a method's arrays that would be taken for those of the driver, the model or what was `chosen`."""
+    taken = [
+        name for name in names if name in _RESERVED or name in chosen or name.startswith(_GUARD_PREFIXES)
+    ]
+    if taken:
+        raise InputError(
+            f"The aligner gives an array the name {listing(taken)}, which dhyper or the aligner's choice uses "
+            "for another. Rename it."
+        )
 
 
 def inspect_newcomers(job: Job, group: Group, choice: Choice) -> None:
@@ -117,8 +149,9 @@ def with_absent_rows(job: Job, template: np.ndarray, counts: np.ndarray) -> np.n
     return np.where(counts[..., None] > 0, template, np.nan) if job.method.timed else template
 
 
-def subject_arrays(weights: Weights, n_subjects: int) -> Arrays:
+def subject_arrays(weights: Weights, choice: Choice, n_subjects: int) -> Arrays:
     """What the model keeps of the weights for each subject and region."""
+    check_names(weights.extras.keys() - {"inverse_offset"}, choice)  # a method may set that one
     found = {name: to_host(values) for name, values in {"offset": weights.offset, **weights.extras}.items()}
     return {name: np.broadcast_to(values, (n_subjects, *values.shape[1:])) for name, values in found.items()}
 

@@ -321,7 +321,7 @@ class _BatchFitter:
         used = np.array([(subject.varies if overlap else subject.present)[voxels] for subject in series])
         by_voxel = _maps(x, weights, anatomy=overlap) | {"mean": means, "used": used}
         by_member = {name: values[:, inside] for name, values in by_voxel.items()}
-        by_region = fitting.subject_arrays(weights, len(series))
+        by_region = fitting.subject_arrays(weights, choice, len(series))
         if overlap:  # the slope of the mapped training rows on the template, <XR, G> / <G, G>
             products = (by_voxel["maps"] * by_voxel["anatomy"].astype(float)).sum(axis=(2, 3))
             by_region["slope"] = products * to_host(to_power(squares(weights.target), -1))

@@ -14,6 +14,7 @@ from dhyper.core import fitting
 from dhyper.core.arrays import Array, cast, keep, like, namespace, to_host
 from dhyper.core.decompose import decompose
 from dhyper.core.fitting import Arrays, Job
+from dhyper.core.group import Group
 from dhyper.core.inspection import find_trends
 from dhyper.core.linalg import power
 from dhyper.core.method import Choice, Method, Solution
@@ -60,6 +61,10 @@ def fit_wide_region(
 
     with held_warnings() as texts, Scratch(files[-1].parent if files[-1] else None) as scratch:
         group = decompose(subjects.with_rows(rows), wide.routes, wide.n_voxels, scratch, wide.columns)
+        if job.dim and (constant := _constant_subjects(group)):
+            # Fewer rows may be shared without them, so the others are summarised again.
+            rest = _without(wide, np.isin(subjects.ids, constant))
+            return fit_wide_region(job, subjects, rest, frozen, files, with_trends=with_trends)
         trends = find_trends(group) if with_trends else {}
         if template is None:
             choice, solution = fitting.solve(job, group)
@@ -78,8 +83,25 @@ def fit_wide_region(
     texts += [text for _, text in group.warnings]
     if not who.all():
         texts.append(fitting.absent_warning(job, ~who))
+    for file in files[len(results) : -1]:  # those of constant subjects, which a rerun looks for too
+        Result.of(number, number[:0], {}).saved(file)
     last = Result.of(number, number[:0], common, warnings=[(wide.number, text) for text in texts])
     return [*results, last.saved(files[-1])]
+
+
+def _constant_subjects(group: Group) -> list[str]:
+    [energy] = group.gather(_energy, step="Checking the subjects")
+    return [subject for subject, own in zip(group.ids, energy, strict=True) if not own.any()]
+
+
+def _energy(summary: Summary) -> tuple[np.ndarray]:
+    return (summary.energy,)
+
+
+def _without(wide: WideRegion, absent: np.ndarray) -> WideRegion:
+    """The region, as if the subjects that a mask marks had no voxel in it."""
+    routes = {index: route for index, route in wide.routes.items() if not absent[index]}
+    return replace(wide, n_voxels=np.where(absent, 0, wide.n_voxels), routes=routes)
 
 
 def weigh_subject(
@@ -95,7 +117,7 @@ def weigh_subject(
     # Products of float32 are twice as fast, and a Gram matrix or a sketch was no more precise.
     columns = columns.astype(float if type(summary) is Factor else np.float32)
 
-    arrays = fitting.subject_arrays(weights, 1) | {"weights": columns[None, None]}
+    arrays = fitting.subject_arrays(weights, choice, 1) | {"weights": columns[None, None]}
     if own.trends is not None:
         arrays["trends"] = own.trends[None, None]
     regions = np.array([region])

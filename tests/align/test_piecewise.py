@@ -30,6 +30,7 @@ import dhyper
 from dhyper import DataWarning, InputError, PiecewiseAlignment, select
 
 PROCRUSTES = dhyper.ProcrustesHyperalignment(n_components=K)
+ONE_REGION = [entry for entry in ALIGNERS[3:] if isinstance(entry.build(), dhyper.BaseAligner)]
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +70,12 @@ def without(study, subject, region):
     return study.assign(bold=study["bold"].where(~gone)).assign_coords(has_voxel=study["has_voxel"] & ~gone)
 
 
+def constant(study, subject, region, level):
+    """The study with a region's voxels constant in one subject, each at its own value."""
+    flat = (study["subject"] == subject) & (study["voxel_region"] == region) & study["bold"].notnull()
+    return study.assign(bold=study["bold"].where(~flat, (level * (1 + study["voxel_id"])).astype("float32")))
+
+
 def test_matches_the_dense_version(model, expected, data):
     assert list(model.estimators_) == REGIONS
     np.testing.assert_array_equal(expected["component_region"], np.repeat(REGIONS, K))
@@ -83,11 +90,7 @@ def test_matches_the_dense_version(model, expected, data):
     assert voxels.isel(voxel=voxels["voxel_region"].values == 0).isnull().all()
 
 
-@pytest.mark.parametrize(
-    "entry",
-    [entry for entry in ALIGNERS[3:] if isinstance(entry.build(), dhyper.BaseAligner)],
-    ids=lambda entry: entry.name,
-)
+@pytest.mark.parametrize("entry", ONE_REGION, ids=lambda entry: entry.name)
 def test_any_aligner_fits_adds_subjects_and_is_stored(entry, study, tmp_path):
     two = select(study, regions=[5, 9])
     first, later = (two.isel(time=TRAIN).sel(subject=list(ids)) for ids in ("bc", "a"))
@@ -255,6 +258,72 @@ def test_a_region_that_one_subject_has_is_left_out(train):
     with pytest.warns(DataWarning, match="In region 9: .* left out"):
         model = PiecewiseAlignment(regularized()).fit(without(train.sel(subject=["c", "d"]), "c", 9))
     assert list(model.estimators_) == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("rows", "parameters"),
+    [(TRAIN, {}), (slice(22, 40), {}), (TRAIN, {"solver": "randomized", "rank": K})],
+    ids=["voxels", "gram", "randomized"],
+)
+@pytest.mark.parametrize("level", [0, 1234.567])
+def test_a_constant_subject_has_nan_in_a_wide_region(study, test, monkeypatch, rows, parameters, level):
+    def mapped(train):
+        added = PiecewiseAlignment(regularized(**parameters)).fit(train.sel(subject=list("acd")))
+        with pytest.warns(DataWarning, match="In region 2: Subject 'b' has no voxel"):
+            fitted = clone(added).fit(train)
+        with pytest.warns(DataWarning, match="In region 2: Subject 'b' has no voxel"):
+            added.add_subjects(train.sel(subject=["b"]))
+        return [model.transform(test, check_scale=False).values for model in (fitted, added)]
+
+    train = study.isel(time=rows)
+    if not parameters:
+        expected = mapped(constant(train, "b", 2, level))
+    monkeypatch.setattr("dhyper.core.schedule.BATCH_CELLS", 0)
+    if parameters:  # a sketch is never small
+        expected = mapped(without(train, "b", 2))
+    assert_close(mapped(constant(train, "b", 2, level)), expected, 1e-3)
+
+
+def test_a_wide_region_with_a_constant_subject_resumes_or_is_left_out(train, test, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("dhyper.core.schedule.BATCH_CELLS", 0)
+    model, flat = PiecewiseAlignment(regularized()), constant(train, "c", 9, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("dhyper.align.base.write_model", stop)
+        with pytest.raises(KeyboardInterrupt):
+            model.fit(flat, store=tmp_path / "model.zarr")
+    with monkeypatch.context() as patch:
+        patch.setattr("dhyper.core.driver.fit_wide_region", None)
+        with pytest.warns(DataWarning, match="Subject 'c' has no voxel"):
+            model.fit(flat, store=tmp_path / "model.zarr")
+    shared = model.transform(test, check_scale=False)
+    np.testing.assert_array_equal(components(shared, 9).isnull().all(["time", "component"]), [0, 0, 1, 0])
+    with pytest.warns(DataWarning, match="In region 9: .* left out"):
+        assert list(model.fit(flat.sel(subject=["c", "d"])).estimators_) == [2, 5]
+
+
+@pytest.mark.parametrize("entry", ONE_REGION, ids=lambda entry: entry.name)
+def test_one_estimator_adds_subjects_in_its_own_region(entry, train, test, tmp_path):
+    new, later = train.sel(subject=["a"]), test.sel(subject=["a"])
+    model = PiecewiseAlignment(entry.build()).fit(select(train, subjects=list("bc"), regions=[5, 9]))
+    own = model.estimators_[9]
+    own.save(tmp_path / "model.zarr")
+    expected = components(model.add_subjects(new).transform(later), 9).values
+    for each in (own, dhyper.load_model(tmp_path / "model.zarr", feature_map=entry.feature_map)):
+        assert_close(each.add_subjects(new).transform(later), expected)
+
+
+def test_one_estimator_needs_to_know_the_voxels_of_its_region(train, data):
+    model = PiecewiseAlignment(regularized()).fit(train.sel(subject=list("bcd")))
+    new, plain = train.sel(subject=["a"]), {"a": data["a"][TRAIN]}
+    with pytest.raises(InputError, match="no region 9"):
+        model.estimators_[9].add_subjects(select(new, regions=5))
+    with pytest.raises(InputError, match="is of region 9"):
+        model.estimators_[9].add_subjects(plain)
+    cut = model.estimators_[9].add_subjects(of_region(plain, 9))
+    assert_close(cut.maps_, model.estimators_[9].add_subjects(new).maps_)
 
 
 def test_voxels_that_are_absent_later(model, test, expected):
