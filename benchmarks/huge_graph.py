@@ -68,7 +68,7 @@ def build(store: str, k: int, n_times: int) -> Job:
             group = decompose(fit.subjects, wide.routes, wide.n_voxels, kept)
             shared_template(group, Penalty(1.0), one + k)
             results = [Result(one, one[:0], [n], shapes, [], new_store.scratch / f"{n}") for n in wide.routes]
-            assemble(results, fit.method, fit.subjects, fit.regions, new_store, least={}, without=())
+            assemble(results, fit.method, fit.subjects, fit.regions, new_store, n_components=None, without=())
         summaries = sum(route.summary_bytes for route in wide.routes.values())
         return {"graphs": graphs, "opening": opening, "summaries": summaries}
 

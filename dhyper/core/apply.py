@@ -6,6 +6,8 @@ In one region, `to_components` is (x - mean) maps + offset, and `to_voxels` is (
 2. `_project` multiplies one stretch by its maps.
 3. `_add` sums the products of a region that lies in several stretches.
 4. `_finish` adds the offsets, and puts the regions' components side by side.
+
+A model's arrays are padded to the region with most components. Nothing that lies along time is padded here.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +22,7 @@ from dask import delayed
 from dask.delayed import Delayed
 
 from dhyper.core.arrays import Array, double, lengthen, like, namespace, take, to_host
-from dhyper.core.blocks import Block, Read, along_first, gather, join, read_entries, streams
+from dhyper.core.blocks import Block, Read, Stream, along_first, fetch, gather, join, read_entries, streams
 from dhyper.core.matching import (
     FittedSubject,
     check_grids,
@@ -32,13 +34,19 @@ from dhyper.core.matching import (
 )
 from dhyper.core.method import Method, is_linear
 from dhyper.core.products import less_means
-from dhyper.core.regions import stacks
+from dhyper.core.regions import batch_regions, stacks
 from dhyper.core.subjects import BlockReader, Subjects
 from dhyper.core.tasks import compute, lazy_array, share, tree
 from dhyper.errors import listing, warn
+from dhyper.store.model_schema import numbered_dims
 from dhyper.store.study import block_width
 
 _STACK_MEMBERS = 4096
+_BLOCKS_PER_TASK = 4  # the products of one task are no larger than so many blocks of the result
+
+# By a region's position, its (product, present row) values. Unless the method is linear, the last product is the
+# rows' squared lengths.
+_Products = dict[int, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,14 +84,6 @@ class Stretch(NamedTuple):
     regions: np.ndarray  # positions among the model's
 
 
-@dataclass(frozen=True)
-class _Products:
-    """Some rising regions' (region, present row, column) products. The last column has the rows' squared lengths."""
-
-    regions: np.ndarray
-    values: np.ndarray
-
-
 def to_components(
     method: Method, state: xr.Dataset, parts: Sequence[xr.Dataset], subjects: Subjects, min_coverage: float
 ) -> tuple[da.Array, np.ndarray]:
@@ -100,31 +100,42 @@ def to_components(
     coverage, stretches = survey_voxels(subjects, fitted, components, sent, columns, min_coverage)
 
     # A block of the result has one subject's components in several regions.
-    kept = np.flatnonzero(components.counts)
-    most_regions = max(block_width(n_times, 2**30) // n_products, 1)
-    block_regions = np.array_split(kept, -(-kept.size // most_regions))
-    choices = [{} if linear else _choice(state, regions) for regions in block_regions]
+    widths = components.counts if linear else np.full(components.counts.size, n_products)
+    block_products = block_width(n_times, 2**30)
+    block_regions = _runs(np.flatnonzero(components.counts), widths, block_products)
+    chosen = {} if linear else _choice(state, method)
+    choices = [{name: read_entries(each, own) for name, each in chosen.items()} for own in block_regions]
     names = ["offset"] if linear else ["offset", *method.applies]
 
     blocks = np.empty((len(fitted), 1, len(block_regions)), object)
     for index, subject in enumerate(fitted):
         rows = subjects.has_time[index]
-        needed = [stretch for stretch in stretches[index] if stretch.regions.size and rows.any()]
-        products = _project_tasks(subjects, index, subject, needed, components, sent, with_norms=not linear)
+        needed = [
+            stretch._replace(regions=regions)
+            for stretch in (stretches[index] if rows.any() else [])
+            for regions in _runs(stretch.regions, widths, _BLOCKS_PER_TASK * block_products)
+        ]
+        products = _project_tasks(subjects, index, subject, needed, components, sent, linear=linear)
         for number, regions in enumerate(block_regions):
             terms = [
                 task
                 for task, stretch in zip(products, needed, strict=True)
                 if np.isin(stretch.regions, regions).any()
             ]
-            total = tree(_add, terms) if terms else None
+            total = tree(_add, terms, regions) if terms else {}
             arrays = {name: subject.entries(name, "region", regions) for name in names if subject.has(name)}
             counts = components.counts[regions]
             blocks[index, 0, number] = delayed(_finish)(
                 method, total, regions, counts, choices[number] | arrays, rows
             )
-    widths = tuple(int(components.counts[regions].sum()) for regions in block_regions)
-    return lazy_array("shared", blocks, ((1,) * len(fitted), (n_times,), widths), np.float32), coverage
+    sizes = tuple(int(components.counts[regions].sum()) for regions in block_regions)
+    return lazy_array("shared", blocks, ((1,) * len(fitted), (n_times,), sizes), np.float32), coverage
+
+
+def _runs(regions: np.ndarray, widths: np.ndarray, most: int) -> list[np.ndarray]:
+    """These regions in runs whose `widths` add up to no more than `most`. A wider one is its own."""
+    own = np.maximum(widths[regions], 1)
+    return list(map(np.array, batch_regions(dict(zip(regions.tolist(), own.tolist(), strict=True)), most)))
 
 
 def _project_tasks(
@@ -135,7 +146,7 @@ def _project_tasks(
     components: Components,
     sent: Delayed,
     *,
-    with_norms: bool,
+    linear: bool,
 ) -> list[Delayed]:
     """A task of `_project` for each stretch of one subject. `sent` is the `components` on the workers."""
     positions = model_columns(subjects, index, subject)
@@ -145,26 +156,30 @@ def _project_tasks(
         maps = subject.stream("maps").covering(*stretch.model_columns)
         means = subject.stream("mean").covering(*stretch.model_columns)
         voxel_region = components.blocks_of(subject)
-        tasks.append(delayed(_project)(reader, positions, maps, means, voxel_region, sent, with_norms))
+        tasks.append(
+            delayed(_project)(reader, positions, stretch.regions, maps, means, voxel_region, sent, linear)
+        )
     return tasks
 
 
 def by_region(state: xr.Dataset, method: Method) -> dict[str, xr.Variable]:
     """A model's choice and template, each with the regions as its first axis."""
+    found = {str(name): each.variable for name, each in state.data_vars.items()}
     if dims := state["n_components"].dims:
-        found = {str(name): each.variable for name, each in state.data_vars.items() if each.dims[:1] == dims}
-        return {name: each for name, each in found.items() if each.dtype.kind in "biuf"}
-    names = [name for name, each in state.data_vars.items() if name in method.dims or not each.dims]
-    return {str(name): state[name].variable.set_dims(("region", *state[name].dims)) for name in names}
-
-
-def _choice(state: xr.Dataset, regions: np.ndarray) -> dict[str, Read | Delayed]:
-    """The numbers that were chosen for some regions, for a task."""
-    dims = state["n_components"].dims
+        return {name: x for name, x in found.items() if x.dims[:1] == dims and x.dtype.kind in "biuf"}
     return {
-        str(name): read_entries(along_first(np.atleast_1d(array.values)), regions)
-        for name, array in state.data_vars.items()
-        if array.dims == dims and array.dtype.kind in "biuf"
+        name: x.set_dims(("region", *x.dims))
+        for name, x in found.items()
+        if name in method.dims or x.dims == numbered_dims(name, x.ndim)
+    }
+
+
+def _choice(state: xr.Dataset, method: Method) -> dict[str, Stream]:
+    """What was chosen for the regions. The template and the scores of tuning are no part of it."""
+    return {
+        name: along_first(each.data)
+        for name, each in by_region(state, method).items()
+        if name not in Method.dims and each.dtype.kind in "biuf"
     }
 
 
@@ -225,75 +240,89 @@ def _survey(
 def _project(
     reader: BlockReader,
     positions: np.ndarray,
+    regions: np.ndarray,
     map_blocks: list[Block],
     mean_blocks: list[Block],
     voxel_region: list[Block],
     components: Components,
-    with_norms: bool,
+    linear: bool,
 ) -> _Products:
-    """(x - mean) maps, over the reader's voxels of each region. `positions` are the voxels' columns in the model."""
+    """(x - mean) maps, over the reader's voxels of each of these rising regions.
+
+    `positions` are the voxels' columns in the model.
+    """
     matched = reader.start + np.flatnonzero(positions[reader.start : reader.stop] >= 0)
-    in_model = positions[matched]
-    maps = gather(map_blocks, in_model).T  # (voxel, product)
-    means = gather(mean_blocks, in_model)
-    regions, region = np.unique(components.region_of(voxel_region, in_model), return_inverse=True)
-    shape = regions.size, reader.rows.sum(), maps.shape[1] + 1
-    total = np.zeros(shape, float if regions.size == 1 else np.float32)
+    region = components.region_of(voxel_region, positions[matched])
+    wanted = np.isin(region, regions)
+    matched = matched[wanted]
+    region = np.searchsorted(regions, region[wanted])
+    maps = gather(map_blocks, positions[matched]).T  # (voxel, product)
+    means = gather(mean_blocks, positions[matched])
+    widths = components.counts[regions] if linear else np.full(regions.size, maps.shape[1])
+    n_rows, kind = reader.rows.sum(), float if regions.size == 1 else np.float32
+    totals = [np.zeros((width + (not linear), n_rows), kind) for width in widths]
     for columns, x, _ in reader.only(matched).cells():
         here = np.searchsorted(matched, columns)
-        centred = less_means(x, means[here])
-        if regions.size == 1:
-            stacked = [(np.zeros(1, int), centred[None, ...], maps[None, here])]
-        else:
-            stacked = list(_stacked_by_region(centred, maps[here], region[here]))
-        for stack, values, stack_maps in stacked:
+        for stack, series, voxels in _stacked_by_region(less_means(x, means[here]), region[here]):
+            stack_maps = maps[here[voxels], : widths[stack].max()]
             with np.errstate(invalid="ignore", over="ignore"):
-                total[stack, :, :-1] += to_host(values @ like(stack_maps, values))
-                if with_norms:
-                    total[stack, :, -1] += to_host(namespace(x).sum(double(values * values), axis=-1))
-    return _Products(regions, total)
+                for place, products in zip(stack, to_host(like(stack_maps, series).mT @ series), strict=True):
+                    totals[place][: widths[place]] += products[: widths[place]]
+                if not linear:
+                    norms = to_host(namespace(x).sum(double(series * series), axis=-2))
+                    for place, own in zip(stack, norms, strict=True):
+                        totals[place][-1] += own
+    return dict(zip(regions.tolist(), totals, strict=True))
 
 
-def _stacked_by_region(
-    x: Array, maps: np.ndarray, region: np.ndarray
-) -> Iterator[tuple[np.ndarray, Array, np.ndarray]]:
-    """Stacks of regions, each with its (region, time, member) data and (region, member, product) maps."""
+def _stacked_by_region(x: Array, region: np.ndarray) -> Iterator[tuple[np.ndarray, Array, np.ndarray]]:
+    """Stacks of regions, each with its (region, member, time) data and its members' columns in x."""
     n = region.size
+    if (region == region[0]).all():
+        yield region[:1], x.T[None, ...], np.arange(n)[None]
+        return
     series = take(lengthen(x, n + 1, 1).T, np.arange(n + 1), 0)  # the last is zero, and is the padding
     order = np.append(np.argsort(region, kind="stable"), n)
     sizes = np.bincount(region)
     for stack, members in stacks(sizes, np.flatnonzero(sizes), _STACK_MEMBERS):
         voxels = order[members]
-        yield stack, take(series, voxels, 0).mT, maps[np.where(members >= 0, voxels, 0)]
+        yield stack, take(series, voxels, 0), np.where(members >= 0, voxels, 0)
 
 
-def _add(terms: list[_Products]) -> _Products:
-    regions = np.unique(np.concatenate([term.regions for term in terms]))
-    total = np.zeros((regions.size, *terms[0].values.shape[1:]))
-    for term in terms:
-        total[np.searchsorted(regions, term.regions)] += term.values
-    return _Products(regions, total)
+def _add(terms: list[_Products], regions: np.ndarray) -> _Products:
+    """The sums in these regions."""
+    total = {}
+    for region in regions.tolist():
+        if own := [term[region] for term in terms if region in term]:
+            total[region] = sum(own[1:], own[0].astype(float)) if own[1:] else own[0]
+    return total
 
 
 def _finish(
     method: Method,
-    total: _Products | None,
+    total: _Products,
     regions: np.ndarray,
     counts: np.ndarray,
     arrays: Mapping[str, Read],
     rows: np.ndarray,
 ) -> np.ndarray:
     """One subject's block of components. They are NaN in a region of which it has no voxel."""
-    width = counts.max()
-    shared = np.full((rows.size, regions.size, width), np.nan, np.float32)
-    if total is not None:
-        has = np.isin(regions, total.regions)
-        products = total.values[np.isin(total.regions, regions)]
-        of_model = {name: read()[has] for name, read in arrays.items()}
-        mapped = method.apply(products[..., :-1], products[..., -1], of_model)
-        mapped = lengthen(mapped, width, -1)[..., :width] + of_model["offset"][:, None, :width]
-        shared[np.ix_(rows, has)] = mapped.swapaxes(0, 1)
-    return shared[None, :, np.arange(width) < counts[:, None]]
+    shared = np.full((1, rows.size, counts.sum()), np.nan, np.float32)
+    has = np.isin(regions, list(total))
+    if not has.any():
+        return shared
+    of_model = {name: read()[has] for name, read in arrays.items()}
+    mapped = [total[region] for region in regions[has].tolist()]
+    if not is_linear(method):
+        products = np.stack([each.T for each in mapped])
+        applied = method.apply(products[..., :-1], products[..., -1], of_model)
+        mapped = list(lengthen(applied, counts.max(), -1).mT)
+    present = np.full((counts.sum(), rows.sum()), np.nan, np.float32)
+    stops = np.cumsum(counts)
+    for own, offset, k, stop in zip(mapped, of_model["offset"], counts[has], stops[has], strict=True):
+        present[stop - k : stop] = own[:k] + offset[:k, None]
+    shared[0, rows] = present.T
+    return shared
 
 
 def to_voxels(
@@ -304,14 +333,14 @@ def to_voxels(
     sent = share(components)
     n_times = shared.shape[1]
     n_voxels = max(part.sizes["voxel"] for part in parts)
-    width = block_width(n_times, n_voxels)
+    width = block_width(max(n_times, int(components.counts.max())), n_voxels)
     edges = [(start, min(start + width, n_voxels)) for start in range(0, n_voxels, width)]
     blocks = np.empty((len(ids), 1, len(edges)), object)
     for index, (subject, source) in enumerate(zip(find_subjects(parts, ids), streams(shared), strict=True)):
         offset_name = "inverse_offset" if subject.has("inverse_offset") else "offset"
         offset = subject.entries(offset_name, "region", np.arange(components.counts.size))
-        values = source.blocks()
-        for number, ends in enumerate(edges):
+        for number, values in enumerate(_shared_blocks(source, subject, components, edges)):
+            ends = edges[number]
             model = [subject.stream(name).covering(*ends) for name in ("patterns", "mean", "has_voxel")]
             voxel_region = [] if components.ids is None else subject.stream("voxel_region").covering(*ends)
             blocks[index, 0, number] = delayed(_predict)(
@@ -319,6 +348,19 @@ def to_voxels(
             )
     chunks = ((1,) * len(ids), (n_times,), tuple(stop - start for start, stop in edges))
     return lazy_array("bold", blocks, chunks, np.float32)
+
+
+def _shared_blocks(
+    source: Stream, subject: FittedSubject, components: Components, edges: list[tuple[int, int]]
+) -> Iterator[list[Block]]:
+    """For each range of a subject's columns, the blocks of `source` that a task needs for its regions."""
+    if components.ids is None or len(source.edges) <= 2 or not source.held:
+        yield from [source.blocks()] * len(edges)
+        return
+    of_voxel = fetch(subject.part.arrays["voxel_region"].data[subject.position])
+    for start, stop in edges:
+        inside = np.flatnonzero(np.isin(components.ids, of_voxel[start:stop]))
+        yield source.covering(*components.starts[[inside[0], inside[-1] + 1]]) if inside.size else []
 
 
 def _predict(

@@ -2,15 +2,20 @@
 
 The arrays' sizes are known only once every region has chosen its components, so this comes last. An array lies
 along the regions, or along the slots: the study's columns or, for searchlights, their members.
+
+Every region is padded to the one with most components. A store compresses that away, and `_Unpadded` leaves it
+out of memory.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 from dask import delayed
@@ -20,15 +25,16 @@ from dhyper.core.method import Method
 from dhyper.core.regions import Regions
 from dhyper.core.results import Result, Shape
 from dhyper.core.subjects import BlockReader, Subjects
-from dhyper.core.tasks import active_client, compute, in_own_threads, share
+from dhyper.core.tasks import active_client, compute, in_own_threads, lazy_array, share
 from dhyper.core.wide_regions import second_pass
 from dhyper.store.array import StoredArray
-from dhyper.store.model_schema import blank
+from dhyper.store.model_schema import blank, numbered_dims
 from dhyper.store.new_store import NewStore
 from dhyper.store.study import block_width
 
 GATHER_BYTES = 64 * 2**20  # of results that a worker holds before the client takes them
 _CHUNK_BYTES = 16 * 2**20  # arrays over regions that are smaller than this are put together on the client
+_PADDING_BYTES = 2**20  # of an array in memory: less is not worth leaving out
 _BY_SLOT = ("maps", "patterns", "mean", "used", "to_voxels")  # all other arrays lie along the regions
 _NOT_KEPT = ("trends", "weights")
 _STEP = "Making the maps"
@@ -40,6 +46,10 @@ class _Layout(NamedTuple):
     dims: tuple[str, ...]
     shape: tuple[int, ...]
     kind: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.kind).itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +73,47 @@ class _Piece:
         return result.slots if self.by_slot else result.regions
 
 
+class _Unpadded:
+    """An array in memory without the zeros that end each region's or slot's last axis.
+
+    Like a stored array, it is written in chunks and then read lazily, which pads one chunk at a time.
+    """
+
+    def __init__(self, layout: _Layout, stretches: list[slice]) -> None:
+        self._layout, self._stretches = layout, stretches
+        self._chunks: dict[tuple[int, ...], Delayed] = {}  # by the subject, if any, and the stretch's start
+
+    def __setitem__(self, place: slice | tuple[int, slice], values: np.ndarray) -> None:
+        *subject, stretch = place if isinstance(place, tuple) else (place,)
+        columns = np.arange(values.shape[-1])
+        filled: np.ndarray = np.any(values, axis=tuple(range(1, values.ndim - 1)))
+        widths = np.where(filled.any(axis=1), columns.size - filled[:, ::-1].argmax(axis=1), 0)
+        kept = np.moveaxis(values, -1, 1)[columns < widths[:, None]]
+        shape = (1,) * len(subject) + values.shape
+        self._chunks[*subject, stretch.start] = delayed(partial(_padded, kept, widths, shape))()
+
+    def lazy(self) -> da.Array:
+        dims, shape, kind = self._layout
+        axis = int(dims[0] == "subject")
+        lengths = tuple(stretch.stop - stretch.start for stretch in self._stretches)
+        chunks = (*[(1,) * shape[0]] * axis, lengths, *((size,) for size in shape[axis + 1 :]))
+        blocks = np.empty(tuple(map(len, chunks)), object)
+        for index, key in zip(np.ndindex(blocks.shape), sorted(self._chunks), strict=True):
+            blocks[index] = self._chunks[key]
+        return lazy_array("padded", blocks, chunks, kind)
+
+
+def _padded(kept: np.ndarray, widths: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A chunk of an `_Unpadded` array."""
+    values = np.zeros(shape[-kept.ndim - 1 :], kept.dtype)
+    np.moveaxis(values, -1, 1)[np.arange(shape[-1]) < widths[:, None]] = kept
+    return values.reshape(shape)
+
+
 class _Targets:
     """Arrays to write pieces into. Dask neither copies them nor looks at them."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray | StoredArray]) -> None:
+    def __init__(self, arrays: Mapping[str, np.ndarray | _Unpadded | StoredArray]) -> None:
         self.arrays = arrays
         self.are_stored = any(isinstance(array, StoredArray) for array in arrays.values())
 
@@ -83,16 +130,21 @@ def assemble(
     regions: Regions,
     new_store: NewStore | None,
     *,
-    least: Mapping[str, int],
+    n_components: np.ndarray | None,
     without: Collection[str],
 ) -> tuple[xr.Dataset, xr.Dataset]:
     """The model's common arrays, and the subjects' own, but for those named in `without`.
 
-    No dimension is shorter than in `least`. With a store, tasks write the large arrays there, and these are lazy.
+    For new subjects, `n_components` has those of the model's regions. With a store, tasks write the large arrays
+    there. These are lazy, and so are those in memory that have much padding.
     """
+    least = {} if n_components is None else {"component": int(n_components.max())}
     layouts = _layouts(results, method, len(subjects.ids), regions, least, {*without, *_NOT_KEPT})
+    # A cluster would get lazy arrays inside its graphs, and Dask warns of those if they are large.
+    unpads = regions.dim == "region" and new_store is None and not active_client()
+    unpadded = _much_padded(layouts, results, regions, n_components) if unpads else set()
     work: list[tuple[_Targets, _Piece]] = []
-    common, by_subject = xr.Dataset(), xr.Dataset()
+    arrays: dict[str, np.ndarray | _Unpadded | StoredArray] = {}
     for is_own, by_slot in product((False, True), repeat=2):
         alike = {
             name: layout
@@ -101,15 +153,18 @@ def assemble(
         }
         if not alike:
             continue
-        stretches, targets = _targets(alike, subjects, regions, new_store, by_slot=by_slot)
+        stretches, targets = _targets(alike, subjects, regions, new_store, unpadded, by_slot=by_slot)
         shapes = {name: (layout.shape[1 + is_own :], layout.kind) for name, layout in alike.items()}
         for subject, stretch in product(range(len(subjects.ids)) if is_own else [None], stretches):
             work.append((targets, _Piece(shapes, subject, stretch, by_slot)))
-        dataset = by_subject if is_own else common
-        for name, array in targets.arrays.items():
-            values = array.lazy() if isinstance(array, StoredArray) else array
-            dataset[_stored_name(name, regions)] = alike[name].dims, values
+        arrays |= targets.arrays
     _fill(work, _Sources(results, subjects, regions))
+
+    common, by_subject = xr.Dataset(), xr.Dataset()
+    for name, array in arrays.items():
+        dims = layouts[name].dims
+        dataset = by_subject if "subject" in dims else common
+        dataset[_stored_name(name, regions)] = dims, array if isinstance(array, np.ndarray) else array.lazy()
     if regions.dim:
         return common, by_subject
     return common.isel(region=0, missing_dims="ignore"), by_subject.isel(region=0, missing_dims="ignore")
@@ -134,7 +189,7 @@ def _layouts(
         for name, (shape, kind) in result.shapes.items():
             if name in without:
                 continue
-            last = method.dims.get(name, tuple(f"{name}_{axis}" for axis in range(len(shape))))
+            last = method.dims.get(name, numbered_dims(name, len(shape)))
             sizes |= {dim: max(sizes[dim], size) for dim, size in zip(last, shape, strict=True)}
             first = regions.voxel_dim if name in _BY_SLOT else region_dim
             found[name] = ("subject", first, *last) if result.subjects else (first, *last), kind
@@ -144,11 +199,35 @@ def _layouts(
     }
 
 
+def _much_padded(
+    layouts: dict[str, _Layout], results: list[Result], regions: Regions, n_components: np.ndarray | None
+) -> set[str]:
+    """The arrays of which more than a third would be padding."""
+    if n_components is None:
+        n_components = np.zeros(len(regions), int)
+        for result in results:
+            if not result.subjects:
+                n_components[result.regions] = result.load(["n_components"], None).get("n_components", 0)
+    widths = {
+        "component": n_components,
+        "direction": regions.sizes,
+    }  # there are no more directions than voxels
+    names = set()
+    for name, layout in layouts.items():
+        if layout.dims[-1] in widths and blank(name, np.dtype(layout.kind)) == 0:
+            filled = np.minimum(widths[layout.dims[-1]] / layout.shape[-1], 1)
+            padding = 1 - np.average(filled, weights=regions.sizes if name in _BY_SLOT else None)
+            if padding > 1 / 3 and padding * layout.nbytes > _PADDING_BYTES:
+                names.add(name)
+    return names
+
+
 def _targets(
     layouts: dict[str, _Layout],
     subjects: Subjects,
     regions: Regions,
     new_store: NewStore | None,
+    unpadded: set[str],
     *,
     by_slot: bool,
 ) -> tuple[list[slice], _Targets]:
@@ -163,11 +242,15 @@ def _targets(
         widest = max(subjects.data, key=lambda source: source.n_voxels)
         stretches = [widest.columns(span) for span in widest.spans(width)]
         width = max(stretch.stop - stretch.start for stretch in stretches)
-    size = sum(math.prod(layout.shape) * np.dtype(layout.kind).itemsize for layout in layouts.values())
+    elif unpadded & layouts.keys():
+        stretches = _even_stretches(length, max(width // 8, 1))  # one region is read without many others
+    size = sum(layout.nbytes for layout in layouts.values())
     if new_store is None or not (by_slot or (regions.dim and size > _CHUNK_BYTES)):
-        return stretches, _Targets(
-            {name: np.empty(layout.shape, layout.kind) for name, layout in layouts.items()}
-        )
+        in_memory = {
+            name: _Unpadded(layout, stretches) if name in unpadded else np.empty(layout.shape, layout.kind)
+            for name, layout in layouts.items()
+        }
+        return stretches, _Targets(in_memory)
 
     width = min(width, length)  # a task writes whole chunks, and those are even
     stored = {}
@@ -176,7 +259,11 @@ def _targets(
         stored[name] = new_store.array(
             _stored_name(name, regions), *layout, chunks, compress=bool(regions.dim)
         )
-    return [slice(start, min(start + width, length)) for start in range(0, length, width)], _Targets(stored)
+    return _even_stretches(length, width), _Targets(stored)
+
+
+def _even_stretches(length: int, width: int) -> list[slice]:
+    return [slice(start, min(start + width, length)) for start in range(0, length, width)]
 
 
 class _Sources:

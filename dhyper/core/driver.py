@@ -90,14 +90,13 @@ class Driver:
                 if self._frozen
                 else "No region has voxels that vary in two subjects. Check the atlas against the masks."
             )
-        least = {"component": int(self._frozen["n_components"].max())} if self._frozen else {}
         common, by_subject = assemble(
             results,
             self._method,
             self._subjects,
             self._regions,
             self._new_store,
-            least=least,
+            n_components=self._frozen["n_components"].values if self._frozen else None,
             without=without,
         )
         return Fit(common, by_subject, self._warnings(results, by_subject), self._trends(results))

@@ -30,6 +30,11 @@ def blank(name: str, kind: np.dtype) -> float | str:
     return np.nan if name in _MEASURES and kind.kind == "f" else 0
 
 
+def numbered_dims(name: str, ndim: int) -> tuple[str, ...]:
+    """The dimensions of an array for which a method names none, after subject and region or voxel."""
+    return tuple(f"{name}_{axis}" for axis in range(ndim))
+
+
 _MEASURES = ("ridge", "epsilon", "reliability", "tuning", "candidate_ridges", "losses", "validation")
 
 LONG_NAMES = {
