@@ -49,22 +49,28 @@ def brainiak(files: list[str], k: int, name: str) -> Job:
     return job
 
 
-def write_data(folder: Path, shape: list[int], k: int) -> tuple[Path, list[Path]]:
-    """One planted study, as a store and as the (voxel, time) .npy files that the peers read."""
+def simulated(store: str | Path, shape: list[int], k: int) -> Job:
+    """Each version of dhyper writes its own study."""
     from dhyper import simulate
 
+    simulate(store, n_subjects=shape[0], n_times=shape[1], n_voxels=shape[2], n_components=k, n_runs=1)
+    return lambda: None
+
+
+def write_data(folder: Path, shape: list[int], k: int) -> tuple[Path, list[Path]]:
+    """One planted study, as a store and as the (voxel, time) .npy files that the peers read."""
+    from dhyper import open_study
+
     store = folder / "study.zarr"
-    study = simulate(
-        store, n_subjects=shape[0], n_times=shape[1], n_voxels=shape[2], n_components=k, n_runs=1
-    )
+    simulated(store, shape, k)
     files = [folder / f"{index}.npy" for index in range(shape[0])]
-    for file, bold in zip(files, study["bold"], strict=True):
+    for file, bold in zip(files, open_study(store)["bold"], strict=True):
         np.save(file, np.ascontiguousarray(bold.values.T))
     return store, files
 
 
 def main() -> None:
-    options = parser(__doc__, peers=True)
+    options = parser(__doc__, peers=True, release=True)
     options.add_argument("--shape", nargs=3, type=int, default=[8, 1000, 40000], metavar=("S", "T", "V"))
     options.add_argument("--components", type=int, default=50)
     options.add_argument("--repeats", type=int, default=3)
@@ -74,13 +80,19 @@ def main() -> None:
         options.error("--brainiak needs --peers")
     k = args.components
     print_hardware()
-    with scratch(args.scratch, 9 * np.prod(args.shape)) as folder:
+    with scratch(args.scratch, 13 * np.prod(args.shape)) as folder:
         store, files = write_data(folder, args.shape, k)
         contenders = {
             FLOOR: Contender(gram_floor, {"files": files}),
             "dhyper, ridge given": Contender(regularized, {"store": store, "n_components": k, "ridge": 1.0}),
             "dhyper, ridge chosen": Contender(regularized, {"store": store, "n_components": k}),
         }
+        if args.release:
+            old = folder / "release.zarr"
+            Contender(simulated, {"store": old, "shape": args.shape, "k": k}, args.release).run()
+            for name, given in (("given", {"ridge": 1.0}), ("chosen", {})):
+                arguments = {"store": old, "n_components": k} | given
+                contenders[f"0.1.0, ridge {name}"] = Contender(regularized, arguments, args.release)
         if args.peers:
             contenders["fastsrm det"] = Contender(fastsrm, {"files": files, "k": k}, args.peers)
         for name in ("DetSRM", "SRM") if args.brainiak else ():
