@@ -47,9 +47,9 @@ def _orthogonal_weights(summary: Summary, template: np.ndarray, k: np.ndarray) -
     return Weights(forward, first_columns(target, k), offset)
 
 
-def _sum_rotated(summary: Summary, template: np.ndarray) -> np.ndarray:
+def _sum_rotated(summary: Summary, template: np.ndarray, with_offset: bool) -> np.ndarray:
     target, offset = summary.centred(template)
-    return templates.sum_of_fits(summary, _rotated(summary, target), offset)
+    return templates.sum_of_fits(summary, _rotated(summary, target), offset * float(with_offset))
 
 
 def _rotate_to_mean(group: Group, widths: np.ndarray, steps: int) -> np.ndarray:
@@ -57,9 +57,10 @@ def _rotate_to_mean(group: Group, widths: np.ndarray, steps: int) -> np.ndarray:
     start = templates.shared_template(
         group, _PRINCIPAL, widths, templates.rank_to_merge(group.run.size, widths.max())
     )
-    return templates.iterate(
-        group, start, _sum_rotated, partial(templates.mean_update, group.counts), most=steps
-    )[0]
+    mean = partial(templates.mean_update, group.counts)
+    # The start is not in the data's units, so its mean over a subject's rows must not be added to those.
+    first = templates.iterate(group, start, _sum_rotated, mean, False, most=1)[0]
+    return templates.iterate(group, first, _sum_rotated, mean, True, most=steps - 1)[0]
 
 
 def _principal_axes(template: np.ndarray, used: np.ndarray, widths: np.ndarray) -> np.ndarray:

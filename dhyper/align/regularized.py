@@ -122,9 +122,11 @@ class RegularizedHyperalignment(BaseAligner, method="regularized"):
         factor = templates.shared_factor(group, chosen_penalty(choice), width, None, counts)
         return group.compute([factor], "Merging subjects")[0]
 
-    def template_of(self, factor: np.ndarray, choice: Choice, counts: np.ndarray) -> Solution:
+    def template_of(
+        self, factor: np.ndarray, choice: Choice, counts: np.ndarray, present: np.ndarray
+    ) -> Solution:
         if self.constraint == "subject":
-            template = super().template_of(factor, choice, counts).template
+            template = super().template_of(factor, choice, counts, present).template
         else:
             template = templates.template_of_factor(factor, choice["n_components"], counts)
         return Solution(template, found={"exact": np.zeros(len(factor), bool)})

@@ -137,7 +137,7 @@ class Driver:
         chosen = delayed(small.choices_of)(first)
         others = [delayed(small.decompose_group)(*group, chosen) for group in groups[1:]]
         merged = tree(small.combine_groups, [first, *others], jobs[0])
-        solved = delayed(small.solve_span)(jobs[0], merged, chosen)
+        solved = delayed(small.solve_span)(jobs[0], work, merged)
         mapped = [delayed(small.map_group)(*group, solved, number) for number, group in enumerate(groups)]
         return [delayed(small.finish_span)(work, solved, tree(small.join_groups, mapped))]
 

@@ -48,7 +48,9 @@ def squares(x: Array) -> Array:
     return xp.sum(xp.vecdot(x, x), axis=-1)
 
 
-def eigen(matrix: Array, *, most: int | None = None, precision: float | None = None) -> tuple[Array, Array]:
+def eigen(
+    matrix: Array, *, most: int | None = None, precision: float | Array | None = None
+) -> tuple[Array, Array]:
     """The falling eigenvalues of symmetric matrices and their vectors, in float64, and at `most` so many.
 
     Those up to `precision` times their matrix's norm are round-off, and are left out or zero.

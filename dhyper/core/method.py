@@ -145,10 +145,16 @@ class Method:
         values, vectors = left_singular(join_padded(factors, axis=2), most=max(int(widths.max()), 1))
         return first_columns(vectors * values[:, None, :] ** 0.5, np.maximum(widths, 1)).astype(np.float32)
 
-    def template_of(self, factor: np.ndarray, choice: Choice, counts: np.ndarray) -> Solution:
-        """The template, from the factor of all groups."""
-        weights = np.sqrt(np.maximum(counts, 1)[:, None]) if self.timed else counts.max() ** 0.5
-        return Solution(with_fixed_signs(factor / weights))
+    def template_of(
+        self, factor: np.ndarray, choice: Choice, counts: np.ndarray, present: np.ndarray
+    ) -> Solution:
+        """The template, from the factor of all groups.
+
+        `counts` is what `decompose` was given. `present` counts only the subjects who have each region, as
+        (region, time).
+        """
+        n_subjects = present if self.timed else present.max(axis=1, keepdims=True)
+        return Solution(with_fixed_signs(factor / np.sqrt(np.maximum(n_subjects, 1))[..., None]))
 
 
 def as_solution(solved: np.ndarray | Solution) -> Solution:

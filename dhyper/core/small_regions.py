@@ -80,7 +80,7 @@ def fit_span(job: Job, span: list[BatchWork], readers: list[SubjectReader]) -> l
 def decompose_group(
     job: Job, span: list[BatchWork], readers: list[SubjectReader], chosen: list[BatchFit] | None
 ) -> list[BatchFit]:
-    """The first pass for one group. The first group makes the choice, which the others are given."""
+    """The first pass for one group. The first group makes the choice, and the others only for regions that it lacks."""
     series = _read(span, readers)
     choices = [None] * len(span) if chosen is None else [fit.common for fit in chosen]
     return [
@@ -100,7 +100,8 @@ def _choice_in(common: Arrays) -> Arrays:
 def combine_groups(groups: list[list[BatchFit]], job: Job) -> list[BatchFit]:
     merged = []
     for fits in zip(*groups, strict=True):
-        merged.append(BatchFit(warnings=list(dict.fromkeys(each for fit in fits for each in fit.warnings))))
+        warnings = list(dict.fromkeys(each for fit in fits for each in fit.warnings))
+        merged.append(BatchFit(_first_choices([_choice_in(fit.common) for fit in fits]), warnings=warnings))
         factored = [fit.common for fit in fits if "factor" in fit.common]
         if factored:
             merged[-1].common["factor"] = job.method.combine([each["factor"] for each in factored])
@@ -108,15 +109,30 @@ def combine_groups(groups: list[list[BatchFit]], job: Job) -> list[BatchFit]:
     return merged
 
 
-def solve_span(job: Job, merged: list[BatchFit], chosen: list[BatchFit]) -> list[BatchFit]:
+def _first_choices(choices: list[Arrays]) -> Arrays:
+    """For each region, the choice of the first group that has it."""
+    first = np.argmax([choice["n_components"] > 0 for choice in choices], axis=0)
+    places = [np.flatnonzero(first == number) for number in range(len(choices))]
+    kept = [
+        {name: values[place] for name, values in choice.items()}
+        for place, choice in zip(places, choices, strict=True)
+    ]
+    return join_arrays(places, kept, first.size)
+
+
+def solve_span(job: Job, span: list[BatchWork], merged: list[BatchFit]) -> list[BatchFit]:
     """Each batch's choice and template."""
     solved = []
-    for fit, choice in zip(merged, (each.common for each in chosen), strict=True):
+    for work, fit in zip(span, merged, strict=True):
+        choice = _choice_in(fit.common)
         if "factor" in fit.common:
-            solution = job.method.template_of(fit.common["factor"].astype(float), choice, job.counts)
-            template = fitting.with_absent_rows(job, solution.template, fit.common["counts"])
-            choice = choice | solution.found | {"template": template}
-        solved.append(BatchFit(choice, warnings=fit.warnings))
+            factor, present = fit.common["factor"].astype(float), fit.common["counts"]
+            solution = job.method.template_of(factor, choice, job.counts, present)
+            fitting.check_names(solution.found)
+            choice |= solution.found | {"template": fitting.with_absent_rows(job, solution.template, present)}
+        left_out = work.batch.numbers[choice["n_components"] == 0].tolist()
+        warnings = fit.warnings + [(number, fitting.LEFT_OUT) for number in left_out]
+        solved.append(BatchFit(choice, warnings=warnings))
     return solved
 
 
@@ -229,16 +245,17 @@ class _BatchFitter:
         """`given` may hold each region's choice; or that and its template, onto which the subjects are only mapped."""
         batch, n_regions = self._batch, self._batch.ids.size
         usable, warnings = self._usable(given)
+        chooses = usable if given is None else usable & (given["n_components"] == 0)
         # A searchlight may take the choice of a neighbour, which is therefore fitted first.
-        follows = (batch.tuned_as != np.arange(n_regions)) & usable[batch.tuned_as]
-        follows &= self._job.needs.tunes and given is None
-        fits = [self._fit_naming(stack, given) for stack in self._stacks(usable & ~follows, given)]
-        if (usable & follows).any():
+        follows = chooses & (batch.tuned_as != np.arange(n_regions)) & chooses[batch.tuned_as]
+        follows &= self._job.needs.tunes
+        fits = self._fit_regions(usable & ~chooses, given) + self._fit_regions(chooses & ~follows, None)
+        if follows.any():
             leading = join_arrays(
                 [fit.stack.regions for fit in fits], [fit.common for fit in fits], n_regions
             )
             given = {name: values[batch.tuned_as] for name, values in _choice_in(leading).items()}
-            fits += [self._fit_naming(stack, given) for stack in self._stacks(usable & follows, given)]
+            fits += self._fit_regions(follows, given)
 
         regions = [fit.stack.regions for fit in fits]
         members = [fit.stack.members[fit.stack.members >= 0] for fit in fits]
@@ -257,12 +274,18 @@ class _BatchFitter:
             raise InputError(
                 f"Subject {constant!r} does not vary over these time points. Leave the subject out."
             )
+        if self._merging:
+            return has.sum(axis=0) >= 2, []
         kept = has.sum(axis=0) >= 2 if given is None else given["n_components"] > 0
         warnings = [(region, fitting.LEFT_OUT) for region in np.flatnonzero(~kept) if given is None]
-        for region in np.flatnonzero(kept & ~has.all(axis=0) & (not self._merging)):
+        for region in np.flatnonzero(kept & ~has.all(axis=0)):
             warnings.append((region, fitting.absent_warning(job, ~has[:, region])))
-        usable = kept & (has.sum(axis=0) >= (2 if self._merging else 1))
-        return usable, [(int(self._batch.numbers[region]), text) for region, text in warnings]
+        return kept & has.any(axis=0), [(int(self._batch.numbers[region]), text) for region, text in warnings]
+
+    def _fit_regions(self, marked: np.ndarray, given: Arrays | None) -> list[_StackFit]:
+        return (
+            [self._fit_naming(stack, given) for stack in self._stacks(marked, given)] if marked.any() else []
+        )
 
     def _stacks(self, marked: np.ndarray, given: Arrays | None) -> Iterator[_Stack]:
         job = self._job

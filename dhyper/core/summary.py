@@ -85,11 +85,15 @@ class Summary:
         """A matrix Z with ZZ' = K (K + eps I)^-1. If `coarse`, it is float32."""
         return self.spectrum().whitened(eps, coarse=coarse)
 
-    def projector(self, eps: np.ndarray, weights: np.ndarray) -> Array:
+    def suits_float32(self, eps: np.ndarray) -> bool:
+        """Whether a `coarse` projector is worth a try. Near the identity or zero, its eigenvectors would be lost."""
+        is_double = self.data.dtype == namespace(self.data).float64
+        in_range = ((_COARSE_EPS * self.energy <= eps) & (eps <= self.energy)).all()
+        return bool(is_double and in_range and 2 * self.data.shape[-1] <= self.data.shape[-2])
+
+    def projector(self, eps: np.ndarray, weights: np.ndarray, *, coarse: bool = False) -> Array:
         """The sum of ZZ' over the subjects, as (region, time, time), with rows and columns times `weights`."""
-        # Where ZZ' is far from the identity, what tells its eigenvectors apart is not lost in float32.
-        coarse = 2 * self.data.shape[-1] <= self.data.shape[-2] and (eps >= _COARSE_EPS * self.energy).all()
-        z = side_by_side(self.whitened(eps, coarse=bool(coarse)))
+        z = side_by_side(self.whitened(eps, coarse=coarse))
         total = double(z @ z.mT)
         total *= self.beside(np.outer(weights, weights))
         return total
@@ -148,9 +152,8 @@ class Summary:
         """
         m, rows = self.beside(m), self.rows[:1] if (self.rows == self.rows[0]).all() else self.rows
         means = self.beside(rows / np.maximum(rows.sum(axis=1, keepdims=True), 1))[:, None, None, :] @ m
-        return (m - means if rows.all() else (m - means) * self.beside(rows)[:, None, :, None]), means[
-            ..., 0, :
-        ]
+        centred = m - means if rows.all() else (m - means) * self.beside(rows)[:, None, :, None]
+        return centred, means[..., 0, :]
 
     def with_rows(self, m: Array) -> Array:
         """Columns over time, zero in the rows that a subject lacks."""
@@ -363,8 +366,18 @@ class Gram(Summary):
         return about.in_form(cls, single(matrix), energy=to_host(xp.sum(xp.linalg.diagonal(matrix), axis=-1)))
 
     def spectrum(self) -> Spectrum:
-        values, basis = eigen(self.data, precision=GRAM_NOISE)
+        return self._spectrum(GRAM_NOISE)
+
+    def _spectrum(self, precision: float | Array) -> Spectrum:
+        values, basis = eigen(self.data, precision=precision)
         return self.in_form(Spectrum, basis, values=values)
+
+    def _spectrum_under(self, eps: np.ndarray) -> Spectrum:
+        """A matrix that could be inverted keeps all its directions, so that it does not depend on the others."""
+        return self._spectrum(self.beside(np.where(self._is_safe(eps), 0, GRAM_NOISE)))
+
+    def _is_safe(self, eps: np.ndarray) -> np.ndarray:
+        return eps > _SAFE_GRAM_EPS * to_host(squares(self.data)) ** 0.5
 
     def dense(self) -> Array:
         return double(self.data)
@@ -374,17 +387,17 @@ class Gram(Summary):
 
     def solve(self, m: Array, eps: np.ndarray) -> Array:
         if (shifted := self._shifted(eps)) is None:
-            return super().solve(m, eps)
+            return self._spectrum_under(eps).solve(m, eps)
         xp = namespace(m)
         with linalg.checked(m):
             return self.centred(xp.linalg.solve(shifted, xp.broadcast_to(m, (*eps.shape, *m.shape[-2:]))))[0]
 
-    def projector(self, eps: np.ndarray, weights: np.ndarray) -> Array:
+    def projector(self, eps: np.ndarray, weights: np.ndarray, *, coarse: bool = False) -> Array:
         xp = namespace(self.data)
         if (eps > _DWARFING_EPS * self.energy).all():
             total = xp.sum(self.dense() / _per_matrix(eps, self), axis=0)
         elif (shifted := self._shifted(eps)) is None or (eps > _DWARFING_EPS * self.energy).any():
-            return super().projector(eps, weights)
+            return self._spectrum_under(eps).projector(eps, weights)
         else:  # ZZ' = I - eps (K + eps I)^-1
             roots = linalg.lower_inverse(linalg.cholesky(shifted)) * _per_matrix(eps**0.5, self)
             roots = side_by_side(roots.mT)
@@ -393,9 +406,9 @@ class Gram(Summary):
         return total
 
     def _shifted(self, eps: np.ndarray) -> Array | None:
-        matrix = self.dense()
-        if (eps <= _SAFE_GRAM_EPS * to_host(squares(matrix)) ** 0.5).any():
+        if not self._is_safe(eps).all():
             return None
+        matrix = self.dense()
         return matrix + eye_like(matrix) * _per_matrix(eps, self)
 
     def rank(self, most: int) -> np.ndarray:

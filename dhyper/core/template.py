@@ -18,6 +18,9 @@ _STEPS_PER_GRAPH = 10
 TOLERANCE, _MOST_STEPS = 1e-6, 1000
 USUAL_STEPS = 30  # of `refine_whitened`
 _PRECISION = 1e-12
+_CLEAR_OF_ROUND_OFF = (
+    0.01  # an eigenvalue of the mean ZZ', which are at most 1, that float32 gives to five digits
+)
 
 State = TypeVar("State")  # what `iterate` refines: a template, alone or with more
 _Progress = tuple[State, np.ndarray]  # and a mask of the regions that are done
@@ -41,15 +44,21 @@ def shared_factor(
     group: Group, penalty: Penalty, k: np.ndarray, rank: int | None, counts: np.ndarray
 ) -> Later:
     """The first k columns of U diag(s), from the SVD of N^-1/2 [Z_1 ... Z_S]. N has the `counts` of subjects."""
-    weights, most = row_weights(counts), int(k.max())
+    weights = row_weights(counts)
     # Where each subject fills most of the space, all eigenvalues are alike, and no iteration converges.
     iterate = bool(2 * group.widths.max() <= counts.size)
     if rank is None and not is_narrow(group.widths.max(axis=1), counts.size):
-        return group.call(_root, group.sum(_projector, penalty, weights), k, iterate)
+        if not group.scratch and all(group.each(_suits_float32, penalty)):
+            factor = _root(group.sum(_projector, penalty, weights, True), k, iterate)
+            weakest = np.take_along_axis((factor**2).sum(axis=1), k[:, None] - 1, axis=1)
+            if weakest.min() * counts.max() >= _CLEAR_OF_ROUND_OFF * group.counts.max():
+                return factor
+        return group.call(_root, group.sum(_projector, penalty, weights, False), k, iterate)
     if rank is None:
         joined = group.call(_joined, group.each(_whitened, penalty, weights, None))
     else:
-        joined = group.tree(merge_factors, group.each(_whitened, penalty, weights, rank), max(3 * most, rank))
+        whitened = group.each(_whitened, penalty, weights, rank)
+        joined = group.tree(merge_factors, whitened, np.maximum(3 * k, rank))
     return group.call(_leading, joined, k, iterate)
 
 
@@ -89,8 +98,12 @@ def row_weights(counts: np.ndarray) -> np.ndarray:
     return np.where(counts > 0, np.maximum(counts, 1) ** -0.5, 0)
 
 
-def _projector(summary: Summary, penalty: Penalty, weights: np.ndarray) -> Array:
-    return summary.projector(penalty.of(summary), weights)
+def _suits_float32(summary: Summary, penalty: Penalty) -> bool:
+    return summary.suits_float32(penalty.of(summary))
+
+
+def _projector(summary: Summary, penalty: Penalty, weights: np.ndarray, coarse: bool) -> Array:
+    return summary.projector(penalty.of(summary), weights, coarse=coarse)
 
 
 def _whitened(summary: Summary, penalty: Penalty, weights: np.ndarray, rank: int | None) -> Array:
@@ -102,13 +115,13 @@ def _joined(parts: list[Array]) -> Array:
     return namespace(parts[0]).concat([side_by_side(part) for part in parts], axis=-1)
 
 
-def merge_factors(factors: list[Array], most: int) -> Array:
-    """One step of the incremental SVD: U diag(s) of the joined factors, cut to `most` columns."""
+def merge_factors(factors: list[Array], most: np.ndarray) -> Array:
+    """One step of the incremental SVD: U diag(s) of the joined factors, each region's cut to its `most` columns."""
     joined = namespace(factors[0]).concat(factors, axis=-1)
-    if joined.shape[-1] <= most:
+    if joined.shape[-1] <= most.min():
         return joined
-    values, vectors = left_singular(joined, most=most)
-    return vectors * values[:, None, :] ** 0.5
+    values, vectors = left_singular(joined, most=int(most.max()))
+    return first_columns(vectors * values[:, None, :] ** 0.5, np.minimum(most, values.shape[-1]))
 
 
 def _root(total: Array, k: np.ndarray, iterate: bool) -> np.ndarray:

@@ -11,6 +11,7 @@ from dhyper.core.holdout import LEAST_HELD_ROWS, Split, information, reliability
 from dhyper.core.linalg import orthonormal, random_basis, refine_basis, to_power
 from dhyper.core.method import DEFAULT_COMPONENTS, Choice, join_arrays
 from dhyper.core.summary import MOST_RIDGE, Penalty, Spectrum, Summary, side_by_side
+from dhyper.core.tasks import itself
 from dhyper.core.template import later_template, row_weights
 from dhyper.errors import InputError, check_positive
 
@@ -120,10 +121,8 @@ def _tuned(
         "space may be noise. Check that the subjects followed the same stimulus, and that row t is the same "
         "moment for each.",
     )
-    k, (variant_numbers, best) = (
-        group.rank if fixed else np.maximum(reliable, 1),
-        np.divmod(best, len(penalties)),
-    )
+    k = group.rank if fixed else np.maximum(reliable, 1)
+    variant_numbers, best = np.divmod(best, len(penalties))
     found = join_padded([found, np.zeros((0, k.max()))], fill=np.nan)[:, : k.max()]
     by_variant = tables.reshape(k.size, len(variants), len(penalties), -1)
     return as_choice(penalties, best) | {
@@ -199,7 +198,7 @@ def _held_out(
     spectra: Group, penalties: Sequence[Penalty], k: np.ndarray, rank: int | None, iterated: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     if iterated:
-        results = [spectra.call(_iterated, spectra.each(_itself), penalties, int(k[0]), spectra.counts)]
+        results = [spectra.call(_iterated, spectra.each(itself), penalties, int(k[0]), spectra.counts)]
     else:
         templates = [later_template(spectra, penalty, k, rank) for penalty in penalties]
         results = [
@@ -209,10 +208,6 @@ def _held_out(
     found = spectra.compute(results, "Choosing the ridge and size")
     tables, believed = (np.concatenate(each, axis=1) for each in zip(*found, strict=True))
     return np.where(np.arange(k.max()) < k[:, None, None], tables, np.nan), believed
-
-
-def _itself(summary: Summary) -> Summary:
-    return summary
 
 
 def _map_held_out(spectrum: Spectrum, template: np.ndarray, penalty: Penalty) -> np.ndarray:
@@ -250,7 +245,8 @@ def _iterated(
         template, own, start = to_host(basis[..., :k]) * scale.astype(np.float32), [], 0
         for each in spectra:  # its rows of `inner` are U'G
             n_subjects, n_regions, width = each.values.shape
-            stretch = inner[:, start : (start := start + n_subjects * width), :k]
+            stretch = inner[:, start : start + n_subjects * width, :k]
+            start += n_subjects * width
             products = xp.permute_dims(xp.reshape(stretch, (n_regions, n_subjects, width, k)), (1, 0, 2, 3))
             offset = (each.rows / each.rows.sum(axis=1, keepdims=True) @ template).swapaxes(0, 1)
             own.append(_by_ridge(each, products, penalty, offset))

@@ -293,7 +293,7 @@ class JointTraining:
     def __init__(self, group: Group, objective: Objective, k: int, rank: int | None) -> None:
         self._group = group = group.map(methodcaller("spectrum"), step="Whitening subjects")
         self._objective, self._k = objective, int(k)
-        self._most = group.run.size if rank is None else max(3 * self._k, rank)
+        self._most = np.array([group.run.size if rank is None else max(3 * self._k, rank)])
         self._weights = templates.row_weights(group.counts)[:, None]
         factors = group.each(_whitened_voxels, objective.penalty, self._weights, rank or group.run.size)
         # Factors of N^-1/2 [Z_1 ... Z_S]: the voxels' part, and the networks' once they have been trained.

@@ -95,3 +95,15 @@ def test_classical_warns_of_a_rank_that_can_match_noise():
 def test_bad_parameters_are_refused(model, message):
     with pytest.raises(InputError, match=message):
         model.fit(FIT)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e-4, 1e9])
+@pytest.mark.parametrize(
+    "model",
+    [ProcrustesHyperalignment(), SharedResponseModel(n_components=K)],
+    ids=str,
+)
+def test_the_units_do_not_matter_where_rows_are_missing(model, unit):
+    expected = model.fit(FIT).transform(DATA).values
+    scaled = {subject: x * unit for subject, x in DATA.items()}
+    assert_close(model.fit(rows(scaled, TRAIN)).transform(scaled) / unit, expected)

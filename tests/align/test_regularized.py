@@ -192,3 +192,12 @@ def test_the_largest_ridge_keeps_the_signal():
     data = planted((30, 30, 30))
     largest, large = (ridge * regularized(ridge=ridge).fit(data).transform(data) for ridge in (1e8, 1e7))
     assert_close(largest - largest.mean("time"), large - large.mean("time"))
+
+
+@pytest.mark.parametrize("ridge", [0.001, 1, 1000])
+def test_a_loud_voxel_does_not_drown_the_weak_components(ridge):
+    data = planted((40,) * 5, 200)
+    for x in data.values():
+        x[:, 0] *= 1e4
+    model = regularized(n_components=9, ridge=ridge).fit(data)
+    assert_matches_dense(model, dense.Regularized(9, ridge=ridge).fit(data), data)

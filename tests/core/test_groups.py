@@ -2,12 +2,14 @@
 
 import copy
 
+import aligners
 import dask
 import dense
 import numpy as np
 import pytest
 from aligners import ALIGNERS, K, Reads, assert_close, classes, regularized
 from regional import components
+from scipy.ndimage import gaussian_filter1d
 
 import dhyper
 from dhyper import DataWarning, PiecewiseAlignment, select
@@ -140,3 +142,70 @@ def test_subjects_who_lack_a_region_and_many_newcomers(data, in_groups, tmp_path
         s == "07" for s in data
     ]
     assert_close(model.transform(twins.isel(time=TEST)), shared)
+
+
+def lacking(data, region, subjects, folder):
+    data = copy.deepcopy(data)
+    for subject in subjects:
+        data[subject][:, region == REGION] = np.nan
+    return ingest(data, folder)
+
+
+GROUPS = np.array_split(np.random.default_rng(0).permutation(20), 5)
+
+
+@pytest.mark.filterwarnings("ignore:In region 2. Subject")
+@pytest.mark.parametrize("model", [None, dhyper.SharedResponseModel(n_components=K)], ids=str)
+def test_a_region_that_the_first_groups_lack(model, data, request, tmp_path):
+    """It is fitted from the other groups, and its template has the size that one group gives it."""
+    study = lacking(data, 2, [f"{number:02}" for number in np.concatenate(GROUPS[:2])], tmp_path)
+    train, test = study.isel(time=TRAIN), study.isel(time=TEST)
+
+    def voxels():
+        fitted = PiecewiseAlignment(model).fit(train)
+        return fitted.inverse_transform(fitted.transform(test)).values[..., REGION == 2]
+
+    expected = voxels()
+    request.getfixturevalue("in_groups")
+    found = voxels()
+    assert (np.isnan(found) == np.isnan(expected)).all()
+    assert 0 < np.nanstd(found - expected) < 0.1 * np.nanstd(expected)
+
+
+def test_a_region_that_one_subject_has_is_left_out(data, in_groups, tmp_path):
+    study = lacking(data, 2, list(data)[1:], tmp_path)
+    with pytest.warns(DataWarning, match="In region 2: Too few subjects"):
+        assert list(PiecewiseAlignment(regularized()).fit(study.isel(time=TRAIN)).estimators_) == [1, 3, 4]
+
+
+def smooth(n_voxels, n_times):
+    return {
+        s: gaussian_filter1d(x, 3) + x / 250 for s, x in aligners.planted((n_voxels,) * 4, n_times).items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("model", "own", "neighbour"),
+    [
+        (
+            dhyper.RegularizedHyperalignment(solver="incremental", rank=20),
+            aligners.planted((60,) * 8, 200, noise=3),
+            aligners.planted((62,) * 8, 200, k=20, noise=0.5, seed=1),
+        ),
+        (
+            regularized(n_components=8, ridge=0.008),
+            smooth(130, 120),
+            aligners.planted((132,) * 4, 120, k=1, noise=0.05, seed=1),
+        ),
+    ],
+    ids=["the neighbour merges more columns", "the neighbour cannot be inverted"],
+)
+def test_a_region_does_not_depend_on_its_stack(model, own, neighbour, tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "_TASKS_PER_THREAD", 0.01)  # one batch, as where regions are many
+    both = {subject: np.hstack([x, neighbour[subject]]) for subject, x in own.items()}
+    region = np.repeat([1, 2], [own["a"].shape[1], neighbour["a"].shape[1]])
+    study = dhyper.from_arrays(both, tmp_path / "study.zarr", region=region, standardize=False).load()
+    stacked, alone = (
+        PiecewiseAlignment(model).fit(each).estimators_[1] for each in (study, select(study, regions=1))
+    )
+    assert_close(stacked.transform(study), alone.transform(study), 3e-4)
