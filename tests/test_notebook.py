@@ -18,7 +18,7 @@ import dhyper
         (False, {"progress": True}, True),
     ],
 )
-def test_progress_shows_in_a_notebook_unless_set(notebook, setting, shown, monkeypatch, capsys):
+def test_progress_shows_in_a_notebook_unless_set(notebook, setting, shown, monkeypatch, capsys, as_wide):
     monkeypatch.setattr("dhyper.core.progress._QUIET_SECONDS", 0)
     if notebook:
         monkeypatch.setitem(sys.modules, "ipykernel", None)

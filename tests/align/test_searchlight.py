@@ -157,7 +157,8 @@ def test_any_linear_aligner_matches_the_plain_version(entry, study, data, tmp_pa
     ],
     ids=["regularized", "discriminant", "classical"],
 )
-def test_neighbours_share_what_is_tuned(estimator, plain_estimator, tmp_path):
+def test_neighbours_share_what_is_tuned(estimator, plain_estimator, tmp_path, monkeypatch):
+    monkeypatch.setattr("dhyper.core.searchlights._TUNED_TOGETHER", 8)  # the grid is small
     data, labels = graded(), classes(300)
     study = on_grid(data, tmp_path, label=labels)
     model = SearchlightAlignment(estimator, radius=RADIUS, spacing=3).fit(study)
@@ -278,7 +279,7 @@ def test_another_device_changes_nothing(study, expected, on_device):
 
 @pytest.mark.parametrize("cut", ["small_batches", "in_groups"])
 def test_a_stopped_fit_resumes(study, cut, tmp_path, monkeypatch, request):
-    def stop(*_):
+    def stop(*_, **__):
         raise KeyboardInterrupt
 
     request.getfixturevalue(cut)
@@ -288,7 +289,7 @@ def test_a_stopped_fit_resumes(study, cut, tmp_path, monkeypatch, request):
         with pytest.raises(KeyboardInterrupt):
             fit(study, regularized(), store=tmp_path / "model.zarr")
     with monkeypatch.context() as patch:
-        patch.setattr(driver.fitting, "fit_batch", None)
+        patch.setattr(driver.small, "_BatchFitter", None)
         fit(study, regularized(), store=tmp_path / "model.zarr")
     assert_close(dhyper.load_model(tmp_path / "model.zarr").transform(study), expected)
 

@@ -215,7 +215,7 @@ def test_a_stopped_fit_outlives_termination_and_a_mistaken_rerun(study, tmp_path
 
     again, new_store = ["align", study, tmp_path, *QUICK], tmp_path / "unfinished.dhyper" / "model.zarr"
     with monkeypatch.context() as patch:
-        patch.setattr(dhyper.RegularizedHyperalignment, "_learn", terminated)
+        patch.setattr("dhyper.core.driver.assemble", terminated)
         assert call(*again).exit_code == 143
     before = snapshot(new_store)
     assert any((new_store / "scratch").iterdir())

@@ -249,7 +249,7 @@ def test_a_blank_frame_in_arrays_to_score_is_left_out(raw):
 
 
 @pytest.mark.parametrize(("n_blocks", "share"), [(10, 1 / 10), (40, 2 / 40)])
-def test_the_guard_reads_a_block_or_two_of_each_subject(n_blocks, share):
+def test_the_guard_reads_a_block_or_two_of_each_subject(n_blocks, share, as_wide):
     study = dhyper.simulate(n_subjects=2, n_times=20, n_voxels=300 * n_blocks, n_components=3)
     reads = Reads(study.chunk(voxel=300))
     model = regularized().fit(reads.study)

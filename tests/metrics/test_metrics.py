@@ -146,7 +146,7 @@ def test_values_need_not_stay_in_memory(monkeypatch):
 
 @BOTH
 def test_few_subjects_are_held_at_once(metric, monkeypatch):
-    monkeypatch.setattr("dhyper.metrics.inputs.task_budget", lambda: 30_000)
+    monkeypatch.setattr("dhyper.metrics.inputs.task_budget", lambda: 13_000)
     blocks, held = [], []
 
     def read(block):
@@ -154,7 +154,7 @@ def test_few_subjects_are_held_at_once(metric, monkeypatch):
         held.append(sum(each() is not None for each in blocks))
         return values
 
-    shared = as_shared(planted(n_subjects=24))
+    shared = as_shared(planted(n_subjects=24, n_times=30))
     lazy = shared.variable.chunk(subject=1, component=4).data
     with dask.config.set(num_workers=1):
         metric(shared.copy(data=lazy.map_blocks(read, meta=lazy._meta)))

@@ -45,7 +45,7 @@ def simulated(seed=0):
     return dhyper.simulate(n_subjects=3, n_times=40, n_voxels=60, n_components=3, seed=seed)
 
 
-def stop(*_):
+def stop(*_, **__):
     raise KeyboardInterrupt
 
 
