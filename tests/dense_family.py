@@ -103,24 +103,27 @@ class Orthogonal(Regularized):
         return g @ np.linalg.svd(g, full_matrices=False)[2].T
 
     def iterate(self, xs, own, n, g):
-        for _ in range(self.n_iter):
-            g = rotated_mean(xs, own, n, g)
+        for step in range(self.n_iter):
+            g = rotated_mean(xs, own, n, g, first=step == 0)
         return g
 
     def map(self, one):
         return polar(one.x.T @ self.whole_template[one.rows])[:, : self.k]
 
 
-def rotated_mean(xs, own, n, g):
+def rotated_mean(xs, own, n, g, first):
+    """The first template has no units, so it gives directions and no offsets."""
     pairs = zip(xs, own, strict=True)
-    return sum(x @ polar(x.T @ g) + np.outer(has, g[has].mean(axis=0)) for x, has in pairs) / n
+    return (
+        sum(x @ polar(x.T @ g) + np.outer(has, 0 if first else g[has].mean(axis=0)) for x, has in pairs) / n
+    )
 
 
 class Probabilistic(Orthogonal):
     """Expectation maximisation of x_it = W_i s_t + mu_i + noise of variance rho_i, with s_t from N(0, Sigma)."""
 
     def iterate(self, xs, own, n, g):
-        g = rotated_mean(xs, own, n, g)
+        g = rotated_mean(xs, own, n, g, first=True)
         covariances = np.zeros((len(g), self.k, self.k))
         for _ in range(self.n_iter):
             sigma, subjects = covariances.mean(axis=0) + g.T @ g / len(g), []

@@ -9,7 +9,7 @@ import pytest
 
 
 def states_when_killed(folder, write, n_states):
-    """Copies of `folder` before some of the renames and deletions that `write` makes, and before the last."""
+    """Copies of `folder` before some of the renames and deletions that `write` makes, from the first to the last."""
     copies, caller = [], threading.current_thread()
 
     def copying_first(function):
@@ -26,7 +26,7 @@ def states_when_killed(folder, write, n_states):
         patch.setattr(os, "unlink", copying_first(os.unlink))
         write(folder)
     # The last two steps only release the lock.
-    return copies[-3 :: -max(len(copies) // n_states, 1)]
+    return [copies[n] for n in sorted({(len(copies) - 3) * n // n_states for n in range(n_states + 1)})]
 
 
 def plant(folder):

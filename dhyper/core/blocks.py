@@ -266,7 +266,8 @@ def _own_steps(array: da.Array, keys: list[Any]) -> list[dict[Any, Any]] | None:
     for key, users in Counter(key for own in steps for key in own).items():
         value = getattr(graph[key], "value", graph[key])  # Dask wraps some literals
         if dask.core.istask(graph[key]):
-            if users > 1:
+            # `futures_of` does not see a future that is a task's argument.
+            if users > 1 or not graph.keys() >= getattr(graph[key], "dependencies", set()):
                 return None
         elif sizeof(value) > _SMALL_BYTES and (users > 1 or active_client()):
             return None

@@ -337,7 +337,7 @@ class _BatchFitter:
             common = choice | {"template": fitting.with_absent_rows(job, solution.template, group.counts)}
         else:
             fitting.inspect_newcomers(job, group, choice)
-            solution, common = Solution(np.nan_to_num(template)), {}
+            solution, common = Solution(_unpadded(np.nan_to_num(template))), {}
 
         [weights] = group.each(method.map, solution.template, choice, own=solution.own)
         overlap = job.dim == "searchlight"
@@ -350,6 +350,11 @@ class _BatchFitter:
             by_region["slope"] = products * to_host(to_power(squares(weights.target), -1))
         by_region, by_member = _of_all(by_region, stack.who), _of_all(by_member, stack.who)
         return _StackFit(stack, group.warnings, common, by_region, by_member)
+
+
+def _unpadded(template: np.ndarray) -> np.ndarray:
+    """A stack's templates without the columns that only other regions have."""
+    return template[..., : np.flatnonzero(template.any(axis=(0, 1))).max(initial=0) + 1]
 
 
 def _summarise(

@@ -150,3 +150,11 @@ def test_a_chosen_array_reaches_new_subjects_and_apply(wrap, tmp_path):
     assert_close(added.transform(study), expected)
     unscaled = wrap(Unscaled()).fit(study).transform(study).values
     assert_close(unscaled * np.resize([2, 3], expected.shape[-1]), expected)
+
+
+def test_a_lazy_transform_goes_back_on_a_cluster(client):
+    """Its arrays are large enough to be sent to the workers ahead of the tasks."""
+    data = planted((600, 600), N_TIMES)
+    model = RegularizedHyperalignment(n_components=3, ridge=1.0).fit(data)
+    shared = model.transform(data)
+    assert_close(model.inverse_transform(shared), model.inverse_transform(shared.compute()))
