@@ -31,7 +31,7 @@ def _rotated(summary: Summary, target: Array) -> Array:
 def _rotation(summary: Summary, target: Array) -> Array:
     """The weights A with X'A = polar(X' target)."""
     if isinstance(summary, Factor):
-        return summary.solve(_rotated(summary, target), np.zeros(summary.energy.shape))
+        return summary.weights_for(polar(summary.factor().mT @ target))
     # Through an orthonormal basis of the target, since target' K target would square the condition number.
     basis = polar(target)
     inner = symmetric(basis.mT @ summary.times(basis))

@@ -266,17 +266,30 @@ class Factor(Summary):
             return self.spectrum().solve(m, eps)
         return (m - self.data @ (root.mT @ (root @ (self.data.mT @ m)))) / _per_matrix(eps, self)
 
-    def rank(self, most: int) -> np.ndarray:
-        # Most data have full rank, and a Cholesky factor of the first columns shows that.
-        n = min(most, self.data.shape[-1])
+    def weights_for(self, maps: Array) -> Array:
+        """The weights A with F'A = `maps`, whose columns are combinations of F's rows."""
+        if not self._are_independent(self.data.shape[-1]):
+            return self.spectrum().solve(self.data @ maps, np.zeros(self.energy.shape))
+        padding = eye_like(self._covariance) * self.beside(~self._used[..., None])
+        root = linalg.lower_inverse(linalg.cholesky(self._covariance + padding))
+        return self.data @ (root.mT @ (root @ maps))
+
+    @cached_property
+    def _used(self) -> np.ndarray:
+        """Which columns are not zero."""
+        return to_host(namespace(self.data).linalg.diagonal(self._covariance)) > 0
+
+    def _are_independent(self, n: int) -> bool:
+        """Whether the first n columns are, but for those that are zero. A Cholesky factor shows that."""
         corner = self._covariance[..., :n, :n]
-        used = to_host(namespace(corner).linalg.diagonal(corner)) > 0
-        floor = np.where(used, FACTOR_NOISE * self._size[..., None], -1)
-        complete = used.all(axis=-1) | (used.sum(axis=-1) == self.n_voxels) | (n == self.data.shape[-1])
-        shifted = corner - eye_like(corner) * self.beside(floor[..., None])
-        if complete.all() and linalg.cholesky(shifted) is not None:
-            return used.sum(axis=-1)
-        return self.spectrum().rank(most)
+        floor = np.where(self._used[..., :n], FACTOR_NOISE * self._size[..., None], -1)
+        return linalg.cholesky(corner - eye_like(corner) * self.beside(floor[..., None])) is not None
+
+    def rank(self, most: int) -> np.ndarray:
+        n = min(most, self.data.shape[-1])
+        n_used = self._used[..., :n].sum(axis=-1)
+        complete = (n_used == n) | (n_used == self.n_voxels) | (n == self.data.shape[-1])
+        return n_used if complete.all() and self._are_independent(n) else self.spectrum().rank(most)
 
     def band(self, width: int) -> Array:
         xp, n_times = namespace(self.data), self.rows.shape[1]
@@ -345,6 +358,9 @@ class Spectrum(Factor):
 
     def solve(self, m: Array, eps: np.ndarray) -> Array:
         return self.filtered(m, to_power(self.values + self.beside(eps[..., None]), -1))
+
+    def weights_for(self, maps: Array) -> Array:
+        return double(self.data) @ (to_power(self.values, -0.5)[..., None] * maps)
 
     def whitened(self, eps: np.ndarray, *, coarse: bool = False) -> Array:
         """Z = U diag(s / sqrt(s^2 + eps))."""
