@@ -24,10 +24,12 @@ FILM = {
     ),
     "Piecewise by AAL, defaults": PiecewiseAlignment(),
     "Piecewise by AAL, Procrustes": PiecewiseAlignment(dhyper.ProcrustesHyperalignment()),
-    "Searchlight, defaults (radius 9 mm)": SearchlightAlignment(),
+    "Searchlight, Procrustes (the default), radius 9 mm": SearchlightAlignment(),
 } | {
-    f"Searchlight, {name}={value}": SearchlightAlignment(**{name: value})
-    for name, value in [("spacing", 3), ("n_iter", 1), ("n_iter", 10), ("radius", 6), ("radius", 12)]
+    f"Searchlight, regularized, radius {radius} mm": SearchlightAlignment(
+        RegularizedHyperalignment(), radius=radius
+    )
+    for radius in (6, 9, 12)
 }
 REST = {
     "Regularized, matching rest in time": RegularizedHyperalignment(),

@@ -1,19 +1,29 @@
-"""The standard workload on two Dask workers, beside two independent processes that each do all of it."""
+"""Fits on two Dask workers, beside two independent processes that each do all of one."""
 
 import multiprocessing
 import time
 from typing import Any
 
 import dask
+import numpy as np
 from harness import Contender, Job, local_workers, parser, print_hardware, print_table, race, scratch
 from threadpoolctl import threadpool_limits
 
-from dhyper import RegularizedHyperalignment, open_study, simulate
+from dhyper import PiecewiseAlignment, RegularizedHyperalignment, open_study, simulate
+
+REGION_VOXELS, PIECEWISE_VOXELS = 100, 16000
 
 
 def fit(store: str, parameters: dict[str, Any]) -> float:
+    """One region under these parameters; or, with none, the first voxels piecewise at the defaults."""
     start = time.perf_counter()
-    RegularizedHyperalignment(**parameters).fit(open_study(store)).maps_.load()
+    study = open_study(store)
+    if parameters:
+        RegularizedHyperalignment(**parameters).fit(study).maps_.load()
+    else:
+        study = study.isel(voxel=slice(PIECEWISE_VOXELS))
+        region = np.arange(study.sizes["voxel"]) // REGION_VOXELS + 1
+        PiecewiseAlignment().fit(study.assign_coords(voxel_region=("voxel", region)))
     return time.perf_counter() - start
 
 
@@ -50,15 +60,19 @@ def main() -> None:
     with scratch(args.scratch, 5 * n_subjects * n_times * n_voxels) as folder:
         store = folder / "study.zarr"
         simulate(store, n_subjects=n_subjects, n_times=n_times, n_voxels=n_voxels, n_components=50, n_runs=1)
-        for name, ridge in (("given", 1.0), ("chosen", "auto")):
-            fit = {"store": store, "parameters": {"n_components": 50, "ridge": ridge}}
+        for name, parameters in (
+            ("One region, ridge given", {"n_components": 50, "ridge": 1.0}),
+            ("One region, ridge chosen", {"n_components": 50}),
+            ("Piecewise, tuned", {}),
+        ):
+            fit = {"store": store, "parameters": parameters}
             contenders = {
                 "apart": Contender(independent, fit),
                 "Dask": Contender(workers, fit | {"folder": folder}),
             }
             apart, together = (result["seconds"] for result in race(contenders, args.repeats).values())
             rows.append([name, f"{apart:.2f}", f"{together:.2f}", f"{apart / together:.0%}"])
-    print_table(["Ridge", "Independent: seconds per fit", "Two workers: seconds per fit", "Throughput"], rows)
+    print_table(["Fit", "Independent: seconds per fit", "Two workers: seconds per fit", "Throughput"], rows)
 
 
 if __name__ == "__main__":
