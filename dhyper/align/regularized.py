@@ -11,8 +11,10 @@ import numpy as np
 
 from dhyper.align.one_region import BaseAligner
 from dhyper.core import template as templates
+from dhyper.core.arrays import by_kind
 from dhyper.core.group import Group
-from dhyper.core.method import Choice, Needs, Solution, Weights
+from dhyper.core.linalg import rough_eigen
+from dhyper.core.method import Choice, Needs, Solution, Weights, join_arrays
 from dhyper.core.subjects import Subjects
 from dhyper.core.summary import Summary
 from dhyper.core.tuning import MOST_COMPONENTS, candidates, check_penalty, chosen_penalty, tune
@@ -119,8 +121,13 @@ class RegularizedHyperalignment(BaseAligner, method="regularized"):
         if self.constraint == "subject":
             return super().decompose(group, choice, counts)
         width = np.maximum(3 * choice["n_components"], _LEAST_MERGED)
-        factor = templates.shared_factor(group, chosen_penalty(choice), width, None, counts)
-        return group.compute([factor], "Merging subjects")[0]
+        places, found = by_kind(width), []
+        for alike in places:  # a rough solution depends on its width, so regions do not share one
+            some = group.select(regions=alike)
+            penalty = chosen_penalty({name: values[alike] for name, values in choice.items()})
+            factor = templates.shared_factor(some, penalty, width[alike], None, counts, rough_eigen)
+            found.append({"factor": some.compute([factor], "Merging subjects")[0]})
+        return join_arrays(places, found, width.size)["factor"]
 
     def template_of(
         self, factor: np.ndarray, choice: Choice, counts: np.ndarray, present: np.ndarray

@@ -16,9 +16,14 @@ from dhyper.core.arrays import Array, cast, double, eye_like, lengthen, like, na
 _SMALL = 24  # a matrix up to this size is factorised faster than it is worked on by products
 _SPARE_VECTORS = 10  # beyond those that are wanted, which makes an iteration converge faster
 _MOST_FILTERS, _MOST_DEGREE, _EIGEN_TOLERANCE = 8, 12, 2e-5
+_ROUGH_FILTERS, _ROUGH_DEGREE = 4, 3
+_ROUGH_SPREAD = 1e3  # of eigenvalues. Beyond it, such a filter would drown the last in round-off
 _NEWTON_ABOVE = 120  # a spread of singular values that one inverse closes faster than products would
 _MOST_NEWTON_STEPS = 4
 _ORTHOGONAL = 3e-7
+
+
+Eigensolver = Callable[..., tuple[Array, Array]]  # `eigen`, `leading_eigen` or `rough_eigen`
 
 
 def checked(x: Array) -> AbstractContextManager[object]:
@@ -85,48 +90,63 @@ def power(matrix: Array, exponent: float, *, precision: float = 1e-13) -> Array:
 
 
 def left_singular(
-    x: Array, *, most: int | None = None, precision: float = 1e-12, iterate: bool = False
+    x: Array, *, most: int | None = None, precision: float = 1e-12, by: Eigensolver = eigen
 ) -> tuple[Array, Array]:
-    """Squared singular values and left singular vectors, from the smaller of the two Gram matrices.
-
-    With `iterate`, x is a (region, row, column) stack, and `leading_eigen` does the work.
-    """
+    """Squared singular values and left singular vectors, `by` decomposing the smaller of the two Gram matrices."""
     x = double(x)
     wide = x.shape[-2] <= x.shape[-1]
     gram = x @ x.mT if wide else x.mT @ x
-    if iterate and most:
-        values, vectors = leading_eigen(gram, most, precision=precision)
-    else:
-        values, vectors = eigen(gram, most=most, precision=precision)
+    values, vectors = by(gram, most=most, precision=precision)
     return values, vectors if wide else x @ (vectors * to_power(values, -0.5)[..., None, :])
 
 
-def leading_eigen(matrices: Array, k: int, *, precision: float) -> tuple[Array, Array]:
+def leading_eigen(matrices: Array, *, most: int, precision: float) -> tuple[Array, Array]:
     """What `eigen` gives for a stack of positive semi-definite matrices, but by subspace iteration.
 
     That needs little but products, and is far faster for a few vectors of a large matrix. A matrix on which it
     does not converge is decomposed whole, so the result is the same.
     """
-    xp, size, width = namespace(matrices), matrices.shape[-1], k + _SPARE_VECTORS
+    xp, size, width = namespace(matrices), matrices.shape[-1], most + _SPARE_VECTORS
     if size < 5 * width:
-        return eigen(matrices, most=k, precision=precision)
+        return eigen(matrices, most=most, precision=precision)
     basis = orthonormal(matrices @ like(random_basis(size, width), matrices))
     for done in range(_MOST_FILTERS + 1):
         values, basis, image = _ritz(basis, matrices @ basis)
         found = to_host(values)
         residuals = to_host(xp.linalg.vector_norm(image - basis * values[:, None, :], axis=1))
-        excess = (residuals / np.maximum(_EIGEN_TOLERANCE * (found - found[:, -1:]), 1e-300))[:, :k]
+        excess = (residuals / np.maximum(_EIGEN_TOLERANCE * (found - found[:, -1:]), 1e-300))[:, :most]
         settled = (excess <= 1).all(axis=1)
         if settled.all() or done == _MOST_FILTERS:
             break
         # Each degree gains a vector this much. The first gains most, and must not drown the last in round-off.
-        gains = np.arccosh(np.maximum(2 * found[:, :k] / _cut(found)[:, None] - 1, 1.001))
+        gains = np.arccosh(np.maximum(2 * found[:, :most] / _cut(found)[:, None] - 1, 1.001))
         needed = np.ceil(np.log(3 * np.clip(excess, 1e-3, 1e30)) / gains).max()
         degree = int(np.clip(min(needed, 20 / gains.max()), 1, _MOST_DEGREE))
         basis = _filtered(lambda m: matrices @ m, basis, image, found, degree)
-    values, basis = values[:, :k], basis[:, :, :k]
+    return _or_decomposed(matrices, values[:, :most], basis[:, :, :most], settled, precision)
+
+
+def rough_eigen(matrices: Array, *, most: int, precision: float) -> tuple[Array, Array]:
+    """As `leading_eigen`, in a fixed few steps. Vectors that stand out converge; the others only hold about as much."""
+    size, width = matrices.shape[-1], most + _SPARE_VECTORS
+    if size < 10 * width:
+        return eigen(matrices, most=most, precision=precision)
+    basis = orthonormal(matrices @ like(random_basis(size, width), matrices))
+    values, basis, image = _ritz(basis, matrices @ basis)
+    for _ in range(_ROUGH_FILTERS):
+        basis = _filtered(lambda m: matrices @ m, basis, image, to_host(values), _ROUGH_DEGREE)
+        values, basis, image = _ritz(basis, matrices @ basis)
+    settled = to_host(_ROUGH_SPREAD * values[:, -1] > values[:, 0])
+    return _or_decomposed(matrices, values[:, :most], basis[:, :, :most], settled, precision)
+
+
+def _or_decomposed(
+    matrices: Array, values: Array, basis: Array, settled: np.ndarray, precision: float
+) -> tuple[Array, Array]:
+    """What an iteration found where it has `settled`, and for the other matrices their full decomposition's."""
+    xp = namespace(matrices)
     if not settled.all():
-        exact = eigen(take(matrices, np.flatnonzero(~settled), 0), most=k)
+        exact = eigen(take(matrices, np.flatnonzero(~settled), 0), most=values.shape[-1])
         order = np.where(settled, np.arange(settled.size), settled.size + np.cumsum(~settled) - 1)
         values, basis = (take(xp.concat(both), order, 0) for both in zip((values, basis), exact, strict=True))
     return _above(values, basis, precision * squares(matrices) ** 0.5)

@@ -9,7 +9,15 @@ import numpy as np
 from dhyper.core.arrays import Array, double, first_columns, like, namespace, to_host
 from dhyper.core.decompose import LONGEST_EXACT, factor_bytes, square_bytes
 from dhyper.core.group import Group, Later
-from dhyper.core.linalg import eigen, leading_eigen, left_singular, power, symmetric, with_fixed_signs
+from dhyper.core.linalg import (
+    Eigensolver,
+    eigen,
+    leading_eigen,
+    left_singular,
+    power,
+    symmetric,
+    with_fixed_signs,
+)
 from dhyper.core.memory import check_task_memory
 from dhyper.core.method import Weights
 from dhyper.core.summary import Penalty, Summary, side_by_side
@@ -41,25 +49,30 @@ def later_template(group: Group, penalty: Penalty, k: np.ndarray, rank: int | No
 
 
 def shared_factor(
-    group: Group, penalty: Penalty, k: np.ndarray, rank: int | None, counts: np.ndarray
+    group: Group,
+    penalty: Penalty,
+    k: np.ndarray,
+    rank: int | None,
+    counts: np.ndarray,
+    iteration: Eigensolver = leading_eigen,
 ) -> Later:
     """The first k columns of U diag(s), from the SVD of N^-1/2 [Z_1 ... Z_S]. N has the `counts` of subjects."""
     weights = row_weights(counts)
     # Where each subject fills most of the space, all eigenvalues are alike, and no iteration converges.
-    iterate = bool(2 * group.widths.max() <= counts.size)
+    solver = iteration if 2 * group.widths.max() <= counts.size else eigen
     if rank is None and not is_narrow(group.widths.max(axis=1), counts.size):
         if not group.scratch and all(group.each(_suits_float32, penalty)):
-            factor = _root(group.sum(_projector, penalty, weights, True), k, iterate)
+            factor = _root(group.sum(_projector, penalty, weights, True), k, solver)
             weakest = np.take_along_axis((factor**2).sum(axis=1), k[:, None] - 1, axis=1)
             if weakest.min() * counts.max() >= _CLEAR_OF_ROUND_OFF * group.counts.max():
                 return factor
-        return group.call(_root, group.sum(_projector, penalty, weights, False), k, iterate)
+        return group.call(_root, group.sum(_projector, penalty, weights, False), k, solver)
     if rank is None:
         joined = group.call(_joined, group.each(_whitened, penalty, weights, None))
     else:
         whitened = group.each(_whitened, penalty, weights, rank)
         joined = group.tree(merge_factors, whitened, np.maximum(3 * k, rank))
-    return group.call(_leading, joined, k, iterate)
+    return group.call(_leading, joined, k, solver)
 
 
 def is_narrow(widths: np.ndarray, n_times: int) -> bool:
@@ -124,17 +137,13 @@ def merge_factors(factors: list[Array], most: np.ndarray) -> Array:
     return first_columns(vectors * values[:, None, :] ** 0.5, np.minimum(most, values.shape[-1]))
 
 
-def _root(total: Array, k: np.ndarray, iterate: bool) -> np.ndarray:
-    most = int(k.max())
-    if iterate:
-        values, vectors = leading_eigen(total, most, precision=_PRECISION)
-    else:
-        values, vectors = eigen(total, most=most, precision=_PRECISION)
+def _root(total: Array, k: np.ndarray, solver: Eigensolver) -> np.ndarray:
+    values, vectors = solver(total, most=int(k.max()), precision=_PRECISION)
     return first_columns(to_host(vectors * values[:, None, :] ** 0.5), k)
 
 
-def _leading(joined: Array, k: np.ndarray, iterate: bool) -> np.ndarray:
-    values, vectors = left_singular(joined, most=int(k.max()), precision=_PRECISION, iterate=iterate)
+def _leading(joined: Array, k: np.ndarray, solver: Eigensolver) -> np.ndarray:
+    values, vectors = left_singular(joined, most=int(k.max()), precision=_PRECISION, by=solver)
     return first_columns(to_host(vectors * values[:, None, :] ** 0.5), k)
 
 

@@ -209,3 +209,12 @@ def test_a_region_does_not_depend_on_its_stack(model, own, neighbour, tmp_path, 
         PiecewiseAlignment(model).fit(each).estimators_[1] for each in (study, select(study, regions=1))
     )
     assert_close(stacked.transform(study), alone.transform(study), 3e-4)
+
+
+def test_long_series_merge_near_the_dense_solution(tmp_path, in_groups):
+    """Here a group's factor is found by a few steps of iteration."""
+    data = aligners.planted((60,) * 12, 420, noise=3)
+    study = dhyper.from_arrays(data, tmp_path / "study.zarr", region=np.ones(60, int), standardize=False)
+    own = PiecewiseAlignment(regularized()).fit(study).estimators_[1]
+    plain = dense.Regularized(K, ridge=0.5).fit(data)
+    assert 1e-4 < dense.subspace_error(own.template_.values, plain.template) < 0.1

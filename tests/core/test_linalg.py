@@ -39,7 +39,7 @@ def test_leading_eigenvectors_whether_or_not_the_iteration_converges(on_device):
         np.r_[3, 2, 1, np.zeros(197)],
     ]
     axes, spectra = rotations((4, 200, 200)), np.array(spectra)
-    found = linalg.leading_eigen(on_device(axes * spectra[:, None] @ axes.mT), 5, precision=1e-12)
+    found = linalg.leading_eigen(on_device(axes * spectra[:, None] @ axes.mT), most=5, precision=1e-12)
     values, vectors = (linalg.to_host(each) for each in found)
     np.testing.assert_allclose(values, spectra[:, :5], rtol=1e-6)
     assert_close(np.abs(np.einsum("rtk,rtk->rk", vectors, axes[..., :5])), spectra[:, :5] > 0, 1e-6)
@@ -55,3 +55,14 @@ def test_a_power_is_taken_on_each_matrix_s_own_range():
     x = np.random.default_rng(0).standard_normal((2, 9, 6)) * [[[1e6] * 6], [[1e-6] * 3 + [0] * 3]]
     for found, square in zip(linalg.power(x.mT @ x, -1), x.mT @ x, strict=True):
         assert_close(found, np.linalg.pinv(square), 1e-9)
+
+
+def test_rough_eigenvectors_find_what_stands_out(on_device):
+    """The spectra have three values above a slope of noise; and a vast range, which is decomposed whole."""
+    noise = np.linspace(1, 0.2, 200)
+    spectra = np.array([np.r_[9, 4, 2, noise[3:]], np.r_[1e8, 1e4, 30, noise[3:]]])
+    axes = rotations((2, 200, 200))
+    found = linalg.rough_eigen(on_device(axes * spectra[:, None] @ axes.mT), most=9, precision=1e-12)
+    values, vectors = (linalg.to_host(each) for each in found)
+    np.testing.assert_allclose(values, spectra[:, :9], rtol=0.01)
+    assert_close(np.abs(np.einsum("rtk,rtk->rk", vectors, axes[..., :9]))[:, :3], np.ones((2, 3)), 1e-6)
