@@ -296,16 +296,16 @@ class _Sources:
         return results
 
     def for_task(self, piece: _Piece) -> tuple[object, ...]:
-        """The arguments of `_gather`."""
-        wide = [(self._share(result, result), self._columns(result, piece)) for result in self.wide(piece)]
-        reader = None
-        if wide and piece.subject is not None:
-            reader = self._subjects.reader(piece.subject, piece.stretch)
-        return piece, [self._share(result, result) for result in self.small(piece)], wide, reader
+        """The arguments of `_gather` that follow the piece."""
+        small, wide = [self._share(result, result) for result in self.small(piece)], self.wide(piece)
+        if not wide or piece.subject is None:
+            return small, [], None
+        reader = self._subjects.reader(piece.subject, piece.stretch)
+        if not self._regions.dim:  # one list for all of a subject's pieces, which Dask need not search
+            return small, self._share(piece.subject, [(wide[0], None)]), reader
+        return small, [(self._share(each, each), self._columns(each, piece)) for each in wide], reader
 
-    def _columns(self, result: Result, piece: _Piece) -> Delayed | None:
-        if not self._regions.dim:
-            return None
+    def _columns(self, result: Result, piece: _Piece) -> Delayed:
         columns = self._regions.voxels(result.regions[0])
         return self._share((int(result.regions[0]), piece.stretch.start), columns[piece.inside(columns)])
 
@@ -322,12 +322,14 @@ def _fill(work: list[tuple[_Targets, _Piece]], sources: _Sources) -> None:
         if not (targets.are_stored or sources.wide(piece)):
             targets.write(piece, _gather(piece, sources.small(piece), [], None))
         elif targets.are_stored or in_own_threads():
-            writes.append(delayed(write_maps)(targets, *sources.for_task(piece)))
+            writes.append(delayed(partial(write_maps, targets, piece))(*sources.for_task(piece)))
         else:
             fetched.append((targets, piece))
     compute(writes, _STEP)
     for some in _in_turns(fetched):
-        found = compute([delayed(_gather)(*sources.for_task(piece)) for _, piece in some], _STEP)
+        found = compute(
+            [delayed(partial(_gather, piece))(*sources.for_task(piece)) for _, piece in some], _STEP
+        )
         for (targets, piece), arrays in zip(some, found, strict=True):
             targets.write(piece, arrays)
 
