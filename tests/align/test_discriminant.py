@@ -96,8 +96,8 @@ def test_pair_scores_take_in_added_subjects_and_survive_storing(tmp_path):
     assert (after > 0).all()
 
 
-def test_tiles_cover_every_pair(monkeypatch):
-    monkeypatch.setattr("dhyper.align.discriminant._TILE", 3)
+def test_pairs_scored_in_several_tasks_are_all_covered(monkeypatch):
+    monkeypatch.setattr("dhyper.align.discriminant._PAIRED_SUBJECTS", 3)
     plain = dense_family.Discriminant(3, ridge=0.5).fit(DATA, LABELS)
     assert_close(LDHA(ridge=0.5).fit(DATA, LABELS).pair_scores_, plain.pair_scores)
 
