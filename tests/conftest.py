@@ -6,15 +6,15 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests already run on every core
 
-WHOLE_JOBS = ("test_cli_*.py", "test_job*.py", "test_report.py")
+SLOW_FILES = ("tests/cli/*.py", "test_report.py", "test_deep.py")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Whole jobs, public data, worker processes, an S3 server and the manual's folder make a test slow."""
+    """Whole jobs, networks, public data, worker processes, S3 and the manual's folder make a test slow."""
     for item in items:
         needs = {"public_data", "cluster", "s3", "furnished"} & set(item.fixturenames)
-        if needs or any(map(item.path.match, WHOLE_JOBS)):
+        if needs or any(map(item.path.match, SLOW_FILES)):
             item.add_marker("slow")
 
 

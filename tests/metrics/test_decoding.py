@@ -109,6 +109,7 @@ def test_bad_input(options, message):
         decode(trials()[0], **options)
 
 
+@pytest.mark.slow
 def test_on_a_cluster(request):
     x, y = trials()
     expected = decode(x, y)

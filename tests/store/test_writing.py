@@ -162,6 +162,7 @@ def test_a_writer_on_another_machine_counts_while_it_shows_life(tmp_path, monkey
     assert not other.is_held()
 
 
+@pytest.mark.slow
 def test_a_killed_overwrite_leaves_the_old_study_or_the_new(tmp_path):
     write(tmp_path / "study", -X)
     mine, found = plant(tmp_path / "study"), []
@@ -173,6 +174,7 @@ def test_a_killed_overwrite_leaves_the_old_study_or_the_new(tmp_path):
     assert set(map(str, found)) == {str(X.tolist()), str((-X).tolist())}
 
 
+@pytest.mark.slow
 def test_a_killed_append_finishes_when_it_is_called_again(tmp_path):
     write(tmp_path / "study")
     wider = write(tmp_path / "b", np.hstack([X, X]) ** 2, "b")
