@@ -3,7 +3,6 @@
 import os
 import time
 from argparse import Namespace
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +56,10 @@ def discriminant(shape: list[int], folder: str, memory_limit: str) -> Job:
             with get_task_stream(client) as stream:
                 model = LocalDiscriminantHyperalignment().fit(study.isel(time=run == 1))
             seconds = time.perf_counter() - start
-            tiles = Counter(task["worker"] for task in stream.data if "pair_scores" in str(task["key"]))
             shared = model.transform(study.isel(time=run == 2)).values
             found = {
                 "Seconds to fit": f"{seconds:.1f}",
                 "Tasks in the fit": len(stream.data),
-                "Pairs of subjects": n_subjects * (n_subjects - 1) // 2,
-                "Tiles of pairs, by worker": " + ".join(map(str, tiles.values())),
                 "Workers restarted": len(started - set(client.nthreads())),
                 "Worker peak MB": megabytes(max(client.run(peak_memory).values())),
             }

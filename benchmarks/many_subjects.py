@@ -49,7 +49,7 @@ def fit(folder: str, n_subjects: int, memory_limit: str) -> Job:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--shape", nargs=3, type=int, default=[300, 3000, 4000], metavar=("S", "T", "V"))
+    options.add_argument("--shape", nargs=3, type=int, default=[300, 3000, 3000], metavar=("S", "T", "V"))
     options.add_argument("--memory-limit", default="4GB", help="of each worker")
     args = options.parse_args()
     n_subjects, n_times, n_voxels = args.shape

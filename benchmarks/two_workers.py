@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from dhyper import PiecewiseAlignment, RegularizedHyperalignment, open_study, simulate
 
-REGION_VOXELS, PIECEWISE_VOXELS = 100, 16000
+REGION_VOXELS, PIECEWISE_VOXELS = 100, 8000
 
 
 def fit(store: str, parameters: dict[str, Any]) -> float:

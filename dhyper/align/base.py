@@ -125,7 +125,7 @@ class Aligner(Registered, StoredEstimator):
         """
         if store is not None:
             check_target(store, "model", overwrite=overwrite)
-        prepared = self._prepare(self._as_subjects(X, y))
+        prepared = self._prepare(self._as_subjects(X, y), stored=store is not None)
         if store is None:
             fit = self._fit(prepared, None)
         else:
@@ -199,7 +199,7 @@ class Aligner(Registered, StoredEstimator):
     def _as_subjects(self, X: Data, y: Labels = None, method: "BaseAligner | None" = None) -> Subjects:
         return as_subjects(X, y, ragged=not (method or self._unfitted_method()).timed)
 
-    def _prepare(self, subjects: Subjects, *, reading: bool = True) -> Prepared:
+    def _prepare(self, subjects: Subjects, *, stored: bool = False, reading: bool = True) -> Prepared:
         """Refuse what the parameters and the coordinates rule out, and cut up the work.
 
         Without `reading`, the source has only the right shape, and cannot be fitted.
@@ -218,13 +218,13 @@ class Aligner(Registered, StoredEstimator):
         )
         if regions.dim is None:
             check_components(source.subjects, needs)
-        work = schedule(method, needs, source.subjects, source.regions)
+        work = schedule(method, needs, source.subjects, source.regions, stored=stored)
         return Prepared(method, needs, subjects, regions, source, work)
 
     def _cost(self, X: Data, y: Labels, new_store: NewStore | None) -> Cost:
         """What `fit` will take, for `plan`."""
         subjects = self._as_subjects(X, y)
-        prepared = self._prepare(subjects, reading=False)
+        prepared = self._prepare(subjects, stored=bool(new_store), reading=False)
         check_model_size(prepared.schedule, new_store)
         reading = Reading(X, subjects)
         guard = reading.guard_step(sampled_blocks(subjects))

@@ -154,13 +154,13 @@ class ConnectivityAlignment(Aligner):
     def _with_regions(self, state: xr.Dataset, prepared: Prepared) -> xr.Dataset:
         return self._unfitted()._with_regions(state, prepared)
 
-    def _prepare(self, subjects: Subjects, *, reading: bool = True) -> Prepared:
+    def _prepare(self, subjects: Subjects, *, stored: bool = False, reading: bool = True) -> Prepared:
         """Time series are not read here: profiles of the right shape stand in for theirs."""
         if isinstance(subjects, _Profiles):
-            return super()._prepare(subjects, reading=reading)
+            return super()._prepare(subjects, stored=stored, reading=reading)
         targets, n = _targets(subjects), len(subjects.ids)
         unread = _as_profiles(subjects, targets, np.ones((n, targets.size), bool), [None] * n)
-        prepared = super()._prepare(unread, reading=False)
+        prepared = super()._prepare(unread, stored=stored, reading=False)
         return replace(prepared, source=replace(prepared.source, passes=1))
 
     def _check_size(self, series: Subjects, new_store: NewStore | None) -> None:

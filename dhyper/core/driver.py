@@ -139,7 +139,9 @@ class Driver:
         merged = tree(small.combine_groups, [first, *others], jobs[0])
         solved = delayed(small.solve_span)(jobs[0], work, merged)
         mapped = [delayed(small.map_group)(*group, solved, number) for number, group in enumerate(groups)]
-        return [delayed(small.finish_span)(work, solved, tree(small.join_groups, mapped))]
+        # Each group's maps leave for the client by themselves, so that no worker holds everyone's.
+        anatomy = tree(small.sum_anatomy, [delayed(small.anatomy_of)(maps) for maps in mapped])
+        return [*map(delayed(small.results_of), mapped), delayed(small.finish_span)(work, solved, anatomy)]
 
     def _wide_region(self, wide: WideRegion) -> list[Result]:
         number = np.array([wide.number])

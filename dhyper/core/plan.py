@@ -311,7 +311,7 @@ def alignment_cost(prepared: "Prepared", reading: Reading, guard: Step, *, store
     """The steps of the driver's schedule, with the leak guard's."""
     source, schedule, needs, given = prepared.source, prepared.schedule, prepared.needs, reading.subjects
     n_subjects, n_times = source.subjects.has_time.shape
-    steps = [_small_regions(prepared, reading, stored)] if schedule.spans else []
+    steps = [_small_regions(prepared, reading)] if schedule.spans else []
     if schedule.wide:  # no voxel is in both kinds of region, so their passes do not add up
         steps = [*(step._replace(passes=0) for step in steps), *_wide_regions(prepared, reading, stored)]
     steps.append(_maps(prepared, reading, stored))
@@ -337,7 +337,7 @@ def alignment_cost(prepared: "Prepared", reading: Reading, guard: Step, *, store
     return Cost(steps, size, () if needs.components else (note,), needs.library_bytes)
 
 
-def _small_regions(prepared: "Prepared", reading: Reading, stored: bool) -> Step:
+def _small_regions(prepared: "Prepared", reading: Reading) -> Step:
     """A task for each span and group; or, where there are several groups, one in each of two passes."""
     schedule = prepared.schedule
     regions = prepared.source.regions
@@ -359,9 +359,8 @@ def _small_regions(prepared: "Prepared", reading: Reading, stored: bool) -> Step
     n_tuned = small.size if regions.tuned_as is None else np.unique(regions.tuned_as[small]).size
     flops = cells @ (passes * widths + 4 * k) + n_groups * solving.sum() + n_tuned * tuning.mean()
     n_tasks = passes * n_groups * len(numbers)
-    held = 0 if stored else schedule.model_bytes
     copied = 4 * _COPIES_PER_REGION * passes * cells.sum()
-    return Step("Fitting regions", schedule.task_bytes, n_tasks, held, passes, read, flops, copied)
+    return Step("Fitting regions", schedule.task_bytes, n_tasks, 0, passes, read, flops, copied)
 
 
 def _wide_regions(prepared: "Prepared", reading: Reading, stored: bool) -> list[Step]:

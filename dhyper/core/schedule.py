@@ -54,7 +54,13 @@ class Schedule:
 
 
 def schedule(
-    method: Method, needs: Needs, subjects: Subjects, regions: Regions, *, fitting: bool = True
+    method: Method,
+    needs: Needs,
+    subjects: Subjects,
+    regions: Regions,
+    *,
+    stored: bool = False,
+    fitting: bool = True,
 ) -> Schedule:
     """Cut up a fit, or the calibration of new subjects. What would be too large for the workers is refused."""
     n_times, n_columns, budget = subjects.has_time.shape[1], subjects.coords.sizes["voxel"], task_budget()
@@ -77,7 +83,7 @@ def schedule(
     job = f"A {regions.dim or 'region'} of {sizes[small].max():,} voxels, for {n} subjects at once,"
     check_task_memory(needed[small].max(), job, "Use a smaller radius. " if regions.overlap else "")
     working = max(needed[small].max(), reading + 48 * min(stack_cells, n * n_times * sizes.sum()))
-    spans, held = _spans(needs, subjects, regions, small, groups, reads_first, budget - working)
+    spans, held = _spans(needs, subjects, regions, small, groups, reads_first, stored, budget - working)
     return Schedule(groups, spans, wide, reads_first, stack_cells, int(working + held), model_bytes)
 
 
@@ -153,6 +159,7 @@ def _spans(
     small: np.ndarray,
     groups: list[list[int]],
     reads_first: bool,
+    stored: bool,
     room: float,
 ) -> tuple[list[list[Batch]], float]:
     """Each task's batches, and the most bytes that it holds for them, which should be within `room`."""
@@ -172,8 +179,10 @@ def _spans(
         most_members = min(most_members, (1.1 if reads_first else 2.2) * regions.sizes[small].sum() / n_tasks)
     found = [batch for run in runs for batch in regions.batches(run, most_voxels, most_members)]
     held = max(per_voxel * batch.voxels.size + per_member * batch.members.size for batch in found)
+    # Without a store a worker holds a task's maps to its end; and those of the last, with a copy, as it sends them.
+    maps = 0 if stored or not workers.number else per_member / 2 * max(batch.members.size for batch in found)
     if not by_block or (np.diff(np.concatenate([batch.slots for batch in found])) < 0).any():
-        return [[batch] for batch in found], held
+        return [[batch] for batch in found], held + 2 * maps
 
     # A task keeps what it has read for its next batch, and the factors of its regions until they are merged.
     narrowest = min(batch.voxels.size for batch in found[:-1] or found)
@@ -182,9 +191,11 @@ def _spans(
     if len(groups) > 1:  # there are two passes, so longer spans save more than further tasks gain
         factors = (FAN_IN + 1) * 4 * n_times * min(3 * k, n_times) * max(batch.ids.size for batch in found)
         length = int((room - held - ahead) // factors)
+    if maps:
+        length = min(length, int((room - held - ahead + maps) // (3 * maps + factors)))
     n_spans = -(-len(found) // int(np.clip(length, 1, _LONGEST_SPAN)))
     length = -(-len(found) // n_spans)
-    return batches(found, length), held + factors * length + ahead * (length > 1)
+    return batches(found, length), held + (3 * maps + factors) * length - maps + ahead * (length > 1)
 
 
 def _model_bytes(method: Method, needs: Needs, subjects: Subjects, regions: Regions) -> int:

@@ -56,9 +56,9 @@ class BatchFit:
 
 
 class BatchMaps(NamedTuple):
-    """The maps of some groups in a batch."""
+    """The maps of one group in a batch."""
 
-    results: list[Result]
+    result: Result
     anatomy: np.ndarray | None  # searchlights only: the sum of X'G over the subjects, as (member, component)
 
 
@@ -70,7 +70,7 @@ def fit_span(job: Job, span: list[BatchWork], readers: list[SubjectReader]) -> l
     series = _read(span, readers)
     for work in span:
         fit, maps = _map_batch(job, work, next(series), None, work.files[0])
-        results += [*maps.results, _common_result(work, BatchFit(fit.common), maps.anatomy)]
+        results += [maps.result, _common_result(work, BatchFit(fit.common), maps.anatomy)]
     return results
 
 
@@ -147,20 +147,26 @@ def map_group(
     ]
 
 
-def join_groups(groups: list[list[BatchMaps]]) -> list[BatchMaps]:
-    joined = []
-    for maps in zip(*groups, strict=True):
-        sums = [each.anatomy[None] for each in maps if each.anatomy is not None]
-        results = [result for each in maps for result in each.results]
-        joined.append(BatchMaps(results, join_padded(sums).sum(axis=0) if sums else None))
-    return joined
+def results_of(mapped: list[BatchMaps]) -> list[Result]:
+    return [maps.result for maps in mapped]
 
 
-def finish_span(span: list[BatchWork], solved: list[BatchFit], mapped: list[BatchMaps]) -> list[Result]:
-    results = []
-    for work, fit, maps in zip(span, solved, mapped, strict=True):
-        results += [*maps.results, _common_result(work, fit, maps.anatomy)]
-    return results
+def anatomy_of(mapped: list[BatchMaps]) -> list[np.ndarray | None]:
+    return [maps.anatomy for maps in mapped]
+
+
+def sum_anatomy(groups: list[list[np.ndarray | None]]) -> list[np.ndarray | None]:
+    totals = []
+    for of_batch in zip(*groups, strict=True):
+        sums = [each[None] for each in of_batch if each is not None]
+        totals.append(join_padded(sums).sum(axis=0) if sums else None)
+    return totals
+
+
+def finish_span(
+    span: list[BatchWork], solved: list[BatchFit], anatomy: list[np.ndarray | None]
+) -> list[Result]:
+    return [_common_result(*each) for each in zip(span, solved, anatomy, strict=True)]
 
 
 # New subjects take only the second pass
@@ -177,7 +183,7 @@ def calibrate_group(
     series = _read(span, readers)
     for work, arrays in zip(span, frozen, strict=True):
         given = {name: read() for name, read in arrays.items()}
-        results += _map_batch(job, work, next(series), given, None)[1].results
+        results.append(_map_batch(job, work, next(series), given, None)[1].result)
     return results
 
 
@@ -204,7 +210,7 @@ def _map_batch(
     if work.with_trends:
         arrays["trends"] = _trends(job, series)[None]
     result = Result.of(batch.numbers, batch.slots, arrays, subjects=job.positions, warnings=fit.warnings)
-    return fit, BatchMaps([result.saved(file)], anatomy)
+    return fit, BatchMaps(result.saved(file), anatomy)
 
 
 def _common_result(work: BatchWork, fit: BatchFit, anatomy: np.ndarray | None) -> Result:

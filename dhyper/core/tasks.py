@@ -95,31 +95,45 @@ def lazy_array(
 
 
 def compute(results: Sequence[Delayed], step: str) -> list[Any]:
-    """Run tasks, showing `step` as the progress, and bring their results here. After an error, none still runs."""
-    held, client = persist(results, step), active_client()
-    return client.gather(held) if client else held
+    """Run tasks, showing `step` as the progress, and bring their results here. After an error, none still runs.
+
+    A cluster's results are taken as they finish, so that they do not pile up on the workers.
+    """
+    return _run(results, step, fetch=True)
 
 
 def persist(results: Sequence[Delayed], step: str) -> list[Any]:
     """As `compute`, but a cluster keeps the results. They go into later tasks through `share`."""
+    return _run(results, step, fetch=False)
+
+
+def _run(results: Sequence[Delayed], step: str, *, fetch: bool) -> list[Any]:
     if not results:
         return []
     keys = [result.key for result in results]
     graph = dict(delayed(list(results)).dask.cull(set(keys)))
     report(step, 0, len(keys))
     if client := active_client():
-        return _run_on_cluster(client, graph, keys, step)
+        return _run_on_cluster(client, graph, keys, step, fetch)
     return _run_locally(graph, keys, step)
 
 
-def _run_on_cluster(client: Client, graph: dict[Any, Any], keys: list[Any], step: str) -> list[Future]:
+def _run_on_cluster(
+    client: Client, graph: dict[Any, Any], keys: list[Any], step: str, fetch: bool
+) -> list[Any]:
     check_versions(client)
-    futures = client.get(graph, keys, sync=False)
+    futures = client.get(graph, list(dict.fromkeys(keys)), sync=False)
+    found = {}
     try:
-        for done, future in enumerate(as_completed(futures, loop=client.loop), 1):
-            if future.status != "finished":
-                future.result()
-            report(step, done, len(keys))
+        for finished in as_completed(futures, loop=client.loop).batches():
+            for future in finished:
+                if future.status != "finished":
+                    future.result()
+            for future, value in zip(finished, client.gather(finished) if fetch else finished, strict=True):
+                found[future.key] = value
+                if fetch:
+                    future.release()
+                report(step, len(found), len(futures))
     except (Exception, KeyboardInterrupt):
         # Cancelling does not interrupt a running task, which could write into a store being removed.
         with suppress(OSError):
@@ -129,7 +143,7 @@ def _run_on_cluster(client: Client, graph: dict[Any, Any], keys: list[Any], step
             ):
                 time.sleep(0.05)
         raise
-    return futures
+    return [found[key] for key in keys]
 
 
 def _running(dask_worker: Worker) -> list[Any]:

@@ -1,12 +1,16 @@
-"""What is checked of a cluster before it is given work."""
+"""What is checked of a cluster before it is given work, and how its results come back."""
 
+import time
 from functools import partial
 
 import pytest
 from aligners import planted, regularized
-from distributed import Client
+from dask import delayed
+from distributed import Client, Event
 
 import dhyper
+from dhyper.core.progress import listening
+from dhyper.core.tasks import compute
 
 SMALL = {"n_subjects": 2, "n_times": 20, "n_voxels": 10, "n_components": 2}
 
@@ -40,3 +44,18 @@ def test_a_study_that_workers_cannot_see_is_refused(cluster):
     study = dhyper.from_arrays(planted(), "memory://unseen-input")
     with Client(cluster), pytest.raises(dhyper.StoreError, match="workers"):
         regularized().fit(study)
+
+
+def test_a_result_leaves_the_workers_while_other_tasks_run(client):
+    quick, event = delayed(bytes)(20), Event("the quick result has left")
+    waiting = delayed(lambda _, event: event.wait(30))(delayed(len)(quick), event)
+
+    def release(step, done, total):
+        deadline = time.monotonic() + 20
+        while done == 1 and time.monotonic() < deadline:
+            if not any(quick.key in keys for keys in client.has_what().values()):
+                return event.set()
+            time.sleep(0.02)
+
+    with listening(release):
+        assert compute([quick, waiting, quick], "Testing") == [bytes(20), True, bytes(20)]
