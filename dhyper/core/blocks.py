@@ -219,12 +219,25 @@ def _memory_stream(values: Array, *, durable: bool = False) -> Stream:
     return Stream(block, widths, n_rows, held=active_client() is not None, on_card=is_cupy_array(values))
 
 
-def _hold(values: Array, start: int, stop: int, squeeze: bool = False) -> Block:
+def _hold(values: Array, start: int, stop: int, squeeze: bool = False, _persisted: object = ()) -> Block:
     return Block(partial(_first if squeeze else itself, values), start, stop)
 
 
 def _first(values: Array) -> Array:
     return values[0, ...]
+
+
+class _Persisted:
+    """Keeps a persisted array's chunks on the cluster while a graph needs them. `delayed` keeps only their keys.
+
+    It stays on the client: a task that has it as an argument gets an empty tuple, and waits for nothing.
+    """
+
+    def __init__(self, futures: list[Future]) -> None:
+        self.futures = futures
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return tuple, ()
 
 
 def _dask_streams(array: da.Array, *, stacked: bool) -> list[Stream]:
@@ -238,13 +251,14 @@ def _dask_streams(array: da.Array, *, stacked: bool) -> list[Stream]:
     keys = list(dask.core.flatten(array.__dask_keys__()))
     widths = array.chunks[-1]
     edges = np.cumsum([0, *widths]).tolist()
-    steps = _own_steps(array, keys)
+    persisted = _Persisted(futures_of(array))
+    steps = None if persisted.futures else _own_steps(array, keys)
     as_tasks = cache(lambda: array.to_delayed(optimize_graph=False).ravel())
 
     def block(first: int, index: int) -> Block | Delayed:
         ends = edges[index : index + 2]
         if steps is None:
-            return delayed(_hold)(as_tasks()[first + index], *ends, stacked)
+            return delayed(_hold)(as_tasks()[first + index], *ends, stacked, persisted)
         return Block(partial(_follow, steps[first + index], keys[first + index], stacked), *ends)
 
     on_card = is_cupy_array(array._meta)
@@ -256,8 +270,6 @@ def _dask_streams(array: da.Array, *, stacked: bool) -> list[Stream]:
 
 def _own_steps(array: da.Array, keys: list[Any]) -> list[dict[Any, Any]] | None:
     """For each block, the graph that makes it. None if blocks share a computation, or a large value."""
-    if futures_of(array):
-        return None
     graph = dict(array.dask.cull(set(keys)))
     steps = [cull(graph, [key])[0] for key in keys[:2]]
     if len(steps[0]) > _MOST_STEPS:

@@ -1,5 +1,6 @@
 """One large region costs the others nothing, and a model applies all that its method chose."""
 
+import gc
 import pickle
 import tracemalloc
 from contextlib import contextmanager
@@ -158,3 +159,14 @@ def test_a_lazy_transform_goes_back_on_a_cluster(client):
     model = RegularizedHyperalignment(n_components=3, ridge=1.0).fit(data)
     shared = model.transform(data)
     assert_close(model.inverse_transform(shared), model.inverse_transform(shared.compute()))
+
+
+def test_lazy_results_keep_the_persisted_data_that_they_need(client):
+    study = dhyper.simulate(n_subjects=3, n_times=60, n_voxels=40, n_components=3)
+    model = RegularizedHyperalignment(n_components=3, ridge=1.0).fit(study)
+    expected = model.transform(study).compute()
+    shared, back = model.transform(study.persist()), model.inverse_transform(expected.chunk().persist())
+    gc.collect()
+    client.submit(int, pure=False).result()  # the scheduler has now heard of all that was dropped
+    assert_close(shared, expected)
+    assert_close(back, model.inverse_transform(expected))

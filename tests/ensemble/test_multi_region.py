@@ -120,6 +120,14 @@ def test_the_same_on_any_scheduler_chunking_and_device(client, on_device):
     assert not np.allclose(Ensemble(4, random_state=1).fit(x, region=region).region_weights_, expected[1])
 
 
+def test_a_table_that_many_regions_read_is_kept_on_the_cluster(client):
+    x, _, region = small(n=1100, n_regions=4)
+    found = Ensemble(4, weighting="uniform").fit(da.from_array(x, -1) + 0, region=region)
+    with dask.config.set(scheduler="threads"):
+        expected = Ensemble(4, weighting="uniform").fit(x, region=region)
+    np.testing.assert_array_equal(found.labels_, expected.labels_)
+
+
 def test_a_regions_columns_stay_inside_the_task_that_reads_them():
     x, y, region = small(n_regions=4, width=400)
     with task_results() as found:
