@@ -85,7 +85,7 @@ def cases() -> list[Case]:
         Case(
             "Kernel, sigmoid", d.KernelHyperalignment(**fixed, kernel="sigmoid", gamma=1e-4), (3, 2000, 300)
         ),
-        Case("Generalized, PCA", d.GeneralizedHyperalignment(PCA(50), **fixed), WIDE, memory_limit="1GB"),
+        Case("Generalized, PCA", d.GeneralizedHyperalignment(PCA(50), **fixed), WIDE),
         Case("Discriminant, tuned", d.LocalDiscriminantHyperalignment(), LONG),
         Case("Procrustes, no store", d.ProcrustesHyperalignment(n_iter=1), WIDE, stored=False),
         Case("Piecewise, 2 large regions", d.PiecewiseAlignment(plain), WIDE, 2, memory_limit="1GB"),
